@@ -1,0 +1,61 @@
+"""Extract a talker from a microphone-array recording, given their direction."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torchiva.bss.auxiva import AuxIVA
+    from torchiva.bss.auxive import AuxIVE
+    from torchiva.bss.civa import CIVA
+    from torchiva.bss.iva import IVA
+    from torchiva.bss.online import Online
+    from torchiva.bss.siva import SIVA
+    from torchiva.corpus.runner import extract_corpus
+    from torchiva.extractor import Extractor
+    from torchiva.geometry import MicArray
+    from torchiva.localization.srp import SRPPHAT
+    from torchiva.stft import STFT
+
+__version__ = "0.2.0"
+__all__ = [
+    "CIVA",
+    "IVA",
+    "SIVA",
+    "SRPPHAT",
+    "STFT",
+    "AuxIVA",
+    "AuxIVE",
+    "Extractor",
+    "MicArray",
+    "Online",
+    "extract_corpus",
+]
+
+# Names are imported on first use, so that `torchiva --help` does not wait for torch.
+_HOMES = {
+    "AuxIVA": "bss.auxiva",
+    "AuxIVE": "bss.auxive",
+    "CIVA": "bss.civa",
+    "Extractor": "extractor",
+    "IVA": "bss.iva",
+    "MicArray": "geometry",
+    "Online": "bss.online",
+    "SIVA": "bss.siva",
+    "SRPPHAT": "localization.srp",
+    "STFT": "stft",
+    "extract_corpus": "corpus.runner",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("metrics", "pilots", "simulation"):
+        return import_module(f"torchiva.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'torchiva' has no attribute {name!r}")
+    return getattr(import_module(f"torchiva.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

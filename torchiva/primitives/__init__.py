@@ -1,0 +1,25 @@
+"""The few operations in which all the arithmetic is spent, each with a plain and a fused form.
+
+A spectrogram is held as *planes*: real (batch, freq, 2 * mic, frame), with the real parts of all microphones and then
+their imaginary parts. Filters are complex (batch, freq, source, mic), and each row `w^H` gives one output, `w^H x`.
+`bands` is a (freq,) tensor that gives each bin's band, in rising order.
+"""
+
+from torchiva.primitives.dispatch import covariance, power, solve, unfused
+from torchiva.primitives.matrices import identity, inverse, load_diagonal, whitening
+from torchiva.primitives.planes import apply_filters, correlation, from_planes, to_planes
+
+__all__ = [
+    "apply_filters",
+    "correlation",
+    "covariance",
+    "from_planes",
+    "identity",
+    "inverse",
+    "load_diagonal",
+    "power",
+    "solve",
+    "to_planes",
+    "unfused",
+    "whitening",
+]

@@ -1,0 +1,29 @@
+"""Spatially diffuse noise."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchiva.geometry import MicArray, diffuse_coherence
+from torchiva.stft import STFT
+
+
+def white_noise(rng: np.random.Generator, *shape: int) -> Tensor:
+    """Gaussian samples of unit variance, in float32."""
+    return torch.from_numpy(rng.standard_normal(shape, dtype=np.float32))
+
+
+def diffuse_noise(array: MicArray, samples: int, sample_rate: int, rng: np.random.Generator) -> Tensor:
+    """White noise (mic, samples) of unit variance that arrives equally from every direction.
+
+    Independent noises are mixed in each bin by the symmetric root of the field's coherence, which varies smoothly
+    with frequency (Habets, Cohen and Gannot, 2008).
+    """
+    stft = STFT(512, 256)
+    coherence = diffuse_coherence(array.positions, stft.frequencies(sample_rate, array.positions))
+    values, vectors = torch.linalg.eigh(coherence)
+    root = (vectors * values.clamp_min(0).sqrt()[:, None]) @ vectors.mT
+    independent = stft(white_noise(rng, len(array), samples))
+    return stft.inverse(torch.einsum("fmn,nft->mft", root.to(independent.dtype), independent), samples)
