@@ -1,0 +1,1 @@
+"""Blind and piloted separation of spectrograms. Nothing here knows of microphones, networks or files."""

@@ -1,0 +1,56 @@
+"""What the online loop carries from one call to the next."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class OnlineState(NamedTuple):
+    """All that a stream remembers. It is never changed in place, so it can be kept and used again.
+
+    Attributes:
+        filters: (batch, freq, source, mic), as the rule left them.
+        restored: The same with their scale restored. These filter the next frames.
+        reference: (batch,), the microphone whose scale that is.
+        memory: The rule's running averages.
+        peak: (batch,), the power of the loudest block so far.
+        heard: (batch,), how many blocks were not silent.
+        gram: (batch, mic, mic), the channels' inner products so far, which show dead and copied ones.
+        waiting: Planes, and pilot if any, of the frames that do not fill a block yet.
+    """
+
+    filters: Tensor
+    restored: Tensor
+    reference: Tensor
+    memory: dict[str, Tensor]
+    peak: Tensor
+    heard: Tensor
+    gram: Tensor
+    waiting: tuple[Tensor, ...]
+
+    @classmethod
+    def fresh(cls, frames: tuple[Tensor, ...], sources: int, reference: int) -> OnlineState:
+        """For a stream of such planes and pilot. Until the first update, output 0 is the reference microphone."""
+        batch, bins, mics = frames[0].shape[0], frames[0].shape[1], frames[0].shape[2] // 2
+        zeros = frames[0].new_zeros(batch)
+        passing = zeros.new_zeros(batch, bins, sources, mics, dtype=zeros.dtype.to_complex())
+        passing[..., 0, reference] = 1
+        gram, waiting = passing.new_zeros(batch, mics, mics), tuple(part[..., :0] for part in frames)
+        return cls(passing, passing, zeros.long() + reference, {}, zeros, zeros.long(), gram, waiting)
+
+    def detach(self) -> OnlineState:
+        """The same state, cut from the autograd graph, for truncated backpropagation."""
+        return self._replace(
+            filters=self.filters.detach(),
+            restored=self.restored.detach(),
+            memory={name: average.detach() for name, average in self.memory.items()},
+            peak=self.peak.detach(),
+            waiting=tuple(part.detach() for part in self.waiting),
+        )
+
+    def describe(self) -> str:
+        """The shapes and type that every call on one stream must share."""
+        pilot = tuple(self.waiting[1].shape[1:3]) if len(self.waiting) > 1 else None
+        return f"(batch, freq, source, mic) {tuple(self.filters.shape)} in {self.filters.dtype} with pilot {pilot}"
