@@ -1,0 +1,1 @@
+"""Training of the pilot network on pytorch-lightning. Needs the `train` extra."""

@@ -1,0 +1,85 @@
+"""The settings of a training run, read from YAML."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, cast
+
+from omegaconf import OmegaConf
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+from yaml import YAMLError
+
+BUILT_IN = Path(__file__).parent / "recipes"
+PATH_SETTINGS = ("out", "cache", "init", "speech", "noise", "measured", "array")
+
+
+@dataclass
+class Recipe:
+    """See docs/training.md for what each setting does."""
+
+    out: str = "runs/pilot"
+    cache: str = "runs/rooms"
+    seed: int = 0
+
+    speech: str | None = None
+    noise: str | None = None
+    measured: str | None = None
+    array: str | None = None
+    rooms: int = 2400
+    seconds: list[float] = field(default_factory=lambda: [3.0, 7.0])
+
+    init: str | None = None
+    widths: list[int] = field(default_factory=lambda: [32, 48, 64, 96])
+    passes: int = 3
+
+    epochs: int = 10
+    steps_per_epoch: int = 500
+    validation_batches: int = 48
+    batch_size: int = 1
+    accumulate: int = 1
+    learning_rate: float = 1e-2
+
+    accelerator: str = "auto"
+    devices: int = 1
+    workers: int = 0
+    precision: str = "32-true"
+
+    def __post_init__(self) -> None:
+        counts = ("rooms", "passes", "epochs", "steps_per_epoch", "validation_batches", "batch_size", "accumulate")
+        for name in (*counts, "devices", "learning_rate"):
+            if not getattr(self, name) > 0:
+                raise ValueError(f"{name} must be positive, but got {getattr(self, name)}")
+        if len(self.seconds) != 2 or not 0 < self.seconds[0] <= self.seconds[1]:
+            raise ValueError(f"seconds must be [shortest, longest], but got {self.seconds}")
+        if len(self.widths) != 4 or min(self.widths) < 1:
+            raise ValueError(f"widths must be four positive channel counts, but got {self.widths}")
+        if self.measured and not self.array:
+            raise ValueError("measured rooms need the array that they were measured with: add array=...")
+
+    def shareable(self) -> dict[str, Any]:
+        """The settings with folders cut to their last part, so exported weights give away no private paths."""
+        settings = asdict(self)
+        return settings | {name: settings[name] and Path(settings[name]).name for name in PATH_SETTINGS}
+
+
+def read_recipe(name: str, overrides: list[str]) -> Recipe:
+    """A built-in recipe or a YAML file, changed by `overrides` such as `epochs=3`."""
+    built_in = {path.stem: path for path in sorted(BUILT_IN.glob("*.yaml"))}
+    path = built_in.get(name, Path(name))
+    if not path.is_file():
+        raise ValueError(f"{name} is neither a YAML file nor a built-in recipe ({', '.join(built_in)})")
+    for override in overrides:
+        if "=" not in override:
+            raise ValueError(f"expected a setting as name=value, but got {override}")
+    try:
+        given = OmegaConf.merge(OmegaConf.load(path), OmegaConf.from_dotlist(overrides))
+        OmegaConf.to_container(given, throw_on_missing=True)
+        return cast(Recipe, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Recipe), given)))
+    except MissingMandatoryValue as error:
+        raise ValueError(f"the {name} recipe needs {error.full_key}=...") from error
+    except (OmegaConfBaseException, YAMLError, TypeError) as error:
+        setting = getattr(error, "full_key", None)
+        raise ValueError(
+            f"{name}: {setting}: {str(error).splitlines()[0]}" if setting else f"{name}: {error}"
+        ) from error

@@ -1,0 +1,75 @@
+"""One training run, from a recipe to a weights file."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, cast
+
+import pytorch_lightning as pl
+import torch
+from pytorch_lightning.callbacks import ModelCheckpoint, TQDMProgressBar
+from pytorch_lightning.loggers import CSVLogger
+
+from torchiva.pilots.network import PilotNetwork
+from torchiva.weights import load_network, save_network
+
+from .data import SceneData
+from .module import PilotTraining
+from .recipe import Recipe
+
+FREE_ON_RESUME = ("out", "cache", "workers", "accelerator")  # these do not change the result
+
+
+def train(recipe: Recipe, callbacks: list[pl.Callback] | None = None) -> Path:
+    """Train, carrying on from the last finished epoch in `recipe.out`, and return the weights file."""
+    out, data = Path(recipe.out), SceneData(recipe)
+    checkpoint, weights = out / "last.ckpt", out / "pilot.safetensors"
+    torch.manual_seed(recipe.seed)
+    network = _initial_network(recipe)
+    saving = ModelCheckpoint(out, checkpoint.stem, enable_version_counter=False)
+    trainer = pl.Trainer(
+        accelerator=recipe.accelerator,
+        devices=recipe.devices,
+        precision=cast(Any, recipe.precision),
+        max_epochs=recipe.epochs,
+        accumulate_grad_batches=recipe.accumulate,
+        reload_dataloaders_every_n_epochs=1,
+        use_distributed_sampler=False,
+        num_sanity_val_steps=0,
+        log_every_n_steps=min(50, recipe.steps_per_epoch),
+        enable_model_summary=False,
+        logger=CSVLogger(out, "logs"),
+        callbacks=[TQDMProgressBar(), saving, *(callbacks or [])],
+    )
+    if trainer.is_global_zero:
+        _claim(out, recipe, resuming=checkpoint.exists())
+    module = PilotTraining(network, recipe.learning_rate, recipe.epochs * recipe.steps_per_epoch)
+    trainer.fit(module, data, ckpt_path=checkpoint if checkpoint.exists() else None, weights_only=True)
+    if trainer.is_global_zero:
+        save_network(network, weights, recipe.shareable())
+    return weights
+
+
+def _initial_network(recipe: Recipe) -> PilotNetwork:
+    if recipe.init is None:
+        return PilotNetwork(tuple(recipe.widths), recipe.passes)
+    network = load_network(None if recipe.init == "shipped" else recipe.init)
+    if list(network.widths) != recipe.widths:
+        raise ValueError(f"init has widths {list(network.widths)}, not {recipe.widths}: add init=null to start afresh")
+    network.passes = recipe.passes
+    return network
+
+
+def _claim(out: Path, recipe: Recipe, resuming: bool) -> None:
+    """Record the settings in `out`, and refuse to continue or overwrite a run that had other ones."""
+    record = out / "recipe.json"
+    settings = {name: value for name, value in asdict(recipe).items() if name not in FREE_ON_RESUME}
+    if resuming or (out / "pilot.safetensors").exists():
+        earlier = json.loads(record.read_text()) if record.exists() else {}
+        if changed := [name for name, value in settings.items() if earlier.get(name) != value]:
+            raise ValueError(f"{out} holds a run with another {', '.join(changed)}: choose a new folder with out=...")
+    else:
+        out.mkdir(parents=True, exist_ok=True)
+        record.write_text(json.dumps(settings, indent=2))
