@@ -1,0 +1,30 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+from support import LINE, RATE, voices
+
+from torchiva.simulation import Room, render
+
+settings.register_profile(
+    "quick", max_examples=20, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+
+@pytest.fixture(params=["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])
+def device(request):
+    return torch.device(request.param)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def scene():
+    """10 s of two talkers at 60 and 130 degrees, on a line of four microphones 8 cm apart."""
+    room = Room((7.0, 5.0, 3.0), rt60=0.16, centre=(3.3, 1.8, 1.3))
+    responses = room.responses(LINE, [room.place(60, 1.5), room.place(130, 1.5)], RATE)
+    return render(0.03 * voices(10), responses, LINE, RATE, np.random.default_rng(0), sir=0)

@@ -1,0 +1,78 @@
+import multiprocessing
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from support import error
+
+from torchiva import AuxIVA
+from torchiva.primitives import apply_filters, covariance, from_planes, power, solve, to_planes, unfused, whitening
+
+
+def complex_noise(*shape, device="cpu"):
+    return torch.randn(*shape, dtype=torch.complex64, device=device)
+
+
+def both_forms(primitive, *args):
+    with unfused():
+        plain = primitive(*args)
+    return primitive(*args), plain
+
+
+@given(st.sampled_from([2, 3, 4]), st.integers(1, 6), st.integers(1, 70), st.sampled_from([1, 3, 7]))
+def test_power_and_covariance_equal_their_definitions(device, mics, sources, frames, band_count):
+    x, filters = complex_noise(2, mics, 7, frames, device=device), complex_noise(2, 7, sources, mics, device=device)
+    band_of_bin = torch.arange(7, device=device) * band_count // 7
+    bands, member = band_of_bin if band_count == 3 else None, torch.nn.functional.one_hot(band_of_bin).float()
+    weights = torch.rand(2, sources, band_count, frames, device=device)
+    y = torch.einsum("bfsm,bmft->bsft", filters, x)
+    assert error(from_planes(apply_filters(filters, to_planes(x))), y) < 1e-5
+    for actual in both_forms(power, filters, to_planes(x), bands, band_count):
+        assert error(actual, torch.einsum("bsft,fg->bsgt", y.abs().square(), member)) < 1e-5
+    for actual in both_forms(covariance, to_planes(x), weights, bands):
+        assert error(actual, torch.einsum("bsft,bmft,bnft->sbfmn", weights[:, :, band_of_bin] + 0j, x, x.conj())) < 1e-5
+
+
+@given(st.integers(1, 9), st.integers(1, 3), st.integers(1, 150))
+def test_solve_with_a_zero_on_the_diagonal(device, size, width, count):
+    matrices = (0.3 * complex_noise(count, size, size) / size).tril(-1) + torch.eye(size)
+    matrices, columns = matrices.roll(1, 1).mT.to(device), complex_noise(count, size, width, device=device)
+    for actual in both_forms(solve, matrices, columns):
+        assert error(matrices @ actual, columns) < 1e-5
+
+
+def test_a_singular_system_spoils_only_itself(device):
+    matrices = torch.eye(3, dtype=torch.complex64, device=device) * torch.arange(3, device=device)[:, None, None]
+    for actual in both_forms(solve, matrices, complex_noise(3, 1, device=device)):
+        assert actual.isfinite().all(1).flatten().tolist() == [False, True, True]
+
+
+def test_whitening(device):
+    x = complex_noise(5, 4, 20, device=device)
+    white = whitening(x @ x.mH) @ x
+    assert error(white @ white.mH, torch.eye(4).expand(5, 4, 4) + 0j) < 1e-5
+
+
+@pytest.fixture
+def two_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
+
+
+def test_threads_share_a_call(two_threads):
+    planes, filters = to_planes(complex_noise(3, 4, 257, 500)), complex_noise(3, 257, 4, 4)
+    assert error(*both_forms(power, filters, planes)) < 1e-5
+    assert error(*both_forms(covariance, planes, torch.rand(3, 4, 1, 500))) < 1e-5
+
+
+@pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")
+def test_forked_loader_workers(two_threads):
+    x, rule = complex_noise(1, 4, 257, 900), AuxIVA(2)
+    expected = rule(x[0])
+    loader = torch.utils.data.DataLoader(
+        x, None, collate_fn=rule, num_workers=1, multiprocessing_context="fork", timeout=60
+    )
+    assert error(next(iter(loader)), expected) < 1e-4

@@ -1,0 +1,154 @@
+import csv
+import subprocess
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import pytorch_lightning as pl
+import torch
+from support import LINE, LINE_SPEC, RATE, voices, write
+from torchiva.training.bank import RoomBank
+from torchiva.training.cli import main
+from torchiva.training.loss import extraction_loss
+from torchiva.training.module import PilotTraining
+from torchiva.training.recipe import Recipe
+from torchiva.training.run import train
+from torchiva.training.scenes import Scenes
+from torchiva.training.sources import synthetic_noise, synthetic_voice
+
+from torchiva import Extractor
+from torchiva.pilots.network import PilotNetwork
+from torchiva.simulation import Room
+from torchiva.weights import load_network
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
+WIDTHS = [8, 8, 8, 8]
+
+
+@pytest.fixture(scope="module")
+def cache(tmp_path_factory):
+    return tmp_path_factory.mktemp("rooms")
+
+
+@pytest.fixture
+def recipe(tmp_path, cache):
+    sizes = {"rooms": 3, "epochs": 2, "steps_per_epoch": 2, "validation_batches": 1, "passes": 2}
+    return Recipe(str(tmp_path / "run"), str(cache), seconds=[1, 1], widths=WIDTHS, accelerator="cpu", **sizes)
+
+
+@pytest.fixture
+def scenes(cache):
+    bank = RoomBank(cache, 3, 0)
+    bank.build()
+    return Scenes(bank, synthetic_voice, synthetic_noise, 2, (1, 1.5), seed=0)
+
+
+def parameters(path):
+    return torch.nn.utils.parameters_to_vector(load_network(path).parameters())
+
+
+def test_batches_depend_only_on_their_index(scenes):
+    from_workers = list(torch.utils.data.DataLoader(scenes, None, sampler=[5, 6], num_workers=2))
+    for index, batch in zip((5, 6), from_workers, strict=True):
+        torch.testing.assert_close(batch, scenes[index])
+    assert not torch.equal(*scenes[5].mixture)
+    assert all(scenes[index].mixture.isfinite().all() for index in range(30))
+
+
+def test_a_waveform_loss_reaches_every_parameter(scenes, device):
+    module = PilotTraining(PilotNetwork(), 0.01, 1).to(device)
+    batch = type(scenes[0])(*(part.to(device) for part in scenes[0]))
+    extraction_loss(module(batch), batch.target).backward()
+    assert all(parameter.grad.isfinite().all() and parameter.grad.any() for parameter in module.parameters())
+
+    extractor = Extractor(LINE, weights=module.network)
+    module.zero_grad()
+    with torch.no_grad():
+        module.network.presence[-1].bias.fill_(-0.5)  # where the output fades, so that presence shapes the waveform
+    extractor(torch.randn(4, RATE, device=device), 60).square().sum().backward()
+    assert all(parameter.grad.any() for parameter in module.parameters())
+
+
+def test_a_short_run_lowers_the_loss(recipe, scenes):
+    def loss(network):
+        with torch.no_grad():
+            return sum(
+                extraction_loss(PilotTraining(network, 1, 1)(scenes[i]), scenes[i].target) for i in range(500, 506)
+            )
+
+    torch.manual_seed(recipe.seed)
+    before = loss(PilotNetwork(WIDTHS, 2))
+    weights = train(replace(recipe, epochs=1, steps_per_epoch=70, learning_rate=0.03))
+    assert loss(load_network(weights)) < before - 6
+
+
+def test_resuming_is_exact(recipe, tmp_path):
+    class Crash(pl.Callback):
+        def on_train_batch_end(self, trainer, *_):
+            if trainer.global_step == 3:
+                raise RuntimeError("power cut")
+
+    with pytest.raises(RuntimeError, match="power cut"):
+        train(recipe, [Crash()])
+    with pytest.raises(ValueError, match="another learning_rate"):
+        train(replace(recipe, learning_rate=0.5))
+    assert torch.equal(parameters(train(recipe)), parameters(train(replace(recipe, out=str(tmp_path / "unbroken")))))
+
+
+def test_a_non_finite_step_is_dropped(recipe, tmp_path):
+    class Poison(pl.Callback):
+        def on_train_batch_start(self, trainer, module, batch, index):
+            if trainer.global_step == 1:
+                batch.target[0, 9] = torch.nan
+
+    assert parameters(train(recipe, [Poison()])).isfinite().all()
+    with (tmp_path / "run/logs/version_0/metrics.csv").open() as log:
+        assert [float(row["skipped"]) for row in csv.DictReader(log) if row["skipped"]] == [1, 0]
+
+
+def test_fine_tuning_on_ones_own_data_in_mixed_precision(recipe, tmp_path):
+    room = Room((5, 4, 3), 0.2)
+    for index, azimuth in enumerate((40, 120)):
+        write(tmp_path / f"speech/{index}/a.flac", 0.05 * voices(2)[index, None], subtype="PCM_16")
+        write(tmp_path / f"rooms/office/{azimuth}.wav", room.responses(LINE, [room.place(azimuth, 1)], RATE)[0])
+    write(tmp_path / "noise/fan.wav", synthetic_noise(9000, np.random.default_rng(0))[None], rate=48_000)
+    folders = {
+        name: str(tmp_path / folder)
+        for name, folder in (("speech", "speech"), ("noise", "noise"), ("measured", "rooms"))
+    }
+    own = replace(recipe, array=LINE_SPEC, init="shipped", widths=Recipe().widths, batch_size=2, epochs=1, **folders)
+    weights = train(replace(own, precision="bf16-mixed"))
+    assert 0 < (parameters(weights) - parameters(None)).abs().max() < 0.01
+    assert str(tmp_path).encode() not in weights.read_bytes()
+
+
+def test_two_processes_equal_one_with_twice_the_steps_summed(recipe, tmp_path):
+    recipe = replace(recipe, epochs=1, rooms=1)
+    (tmp_path / "mine.yaml").write_text("\n".join(f"{k}: {v}" for k, v in vars(recipe).items() if v is not None))
+    command = [f"{sys.prefix}/bin/torchiva-train", "mine.yaml", "devices=2", "out=two"]
+    assert (
+        subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stdout.count("Weights:") == 1
+    )
+    torch.manual_seed(recipe.seed)
+    start = torch.nn.utils.parameters_to_vector(PilotNetwork(WIDTHS, 2).parameters())
+    one, two = parameters(train(replace(recipe, accumulate=2))), parameters(tmp_path / "two/pilot.safetensors")
+    assert (one - two).norm() < 0.1 * (one - start).norm()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["nonsense"], "noise, speech"),
+        (["speech"], "needs speech="),
+        (["speech", "speech=nowhere"], "no WAV or FLAC files"),
+        (["noise", "epoch=3"], "epoch"),
+        (["noise", "epochs=many"], "epochs"),
+        (["noise", "epochs=0"], "positive"),
+        (["noise", "measured=rooms"], "array="),
+    ],
+)
+def test_bad_settings(arguments, message, capsys):
+    with pytest.raises(SystemExit, match="1"):
+        main(arguments)
+    assert message in capsys.readouterr().err

@@ -1,0 +1,3 @@
+from torchiva.cli import main
+
+main()

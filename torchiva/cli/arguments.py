@@ -1,0 +1,101 @@
+"""The options of every subcommand."""
+
+from __future__ import annotations
+
+import argparse
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
+
+from torchiva import __version__
+from torchiva.array_files import PRESETS
+from torchiva.tables import parse_number
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"torchiva: error: {message} (see {self.prog} --help)\n")
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="torchiva", description="Extract a talker from a microphone-array recording.")
+    parser.add_argument("--version", action="version", version=f"torchiva {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+
+    demo = command("demo", "extract both talkers of a built-in recording")
+    demo.add_argument(
+        "-o", "--output", type=Path, default=Path("torchiva-demo"), help="a folder (default: %(default)s)"
+    )
+
+    extract = command("extract", "extract the talker in one direction")
+    _add_inputs(extract)
+    extract.add_argument(
+        "-o", "--output", type=Path, required=True, help="a .wav (32-bit float) or .flac (24-bit) file"
+    )
+    _add_array(extract)
+    _add_extraction(extract, needs_azimuth=True)
+
+    batch = command("batch", "extract every recording of a folder or a manifest")
+    batch.add_argument("input", type=Path, help="a folder, or a CSV or JSON Lines file with path and azimuth columns")
+    batch.add_argument("-o", "--output", type=Path, required=True, help="a folder; run again to resume")
+    _add_array(batch)
+    _add_extraction(batch, needs_azimuth=False)
+    batch.add_argument("--batch-size", type=int, metavar="FILES", help="default: to suit the files and the device")
+
+    check = command("check", "test a recording against its array")
+    _add_inputs(check)
+    _add_array(check)
+    return parser
+
+
+def _add_inputs(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("inputs", type=Path, nargs="+", metavar="input", help="one file, or one for each microphone")
+
+
+def _add_array(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--array",
+        required=True,
+        help="linear:COUNT:SPACING or circular:COUNT:RADIUS in metres, a geometry file, "
+        f"or a board: {', '.join(PRESETS)}",
+    )
+    parser.add_argument("--channels", type=_channels, help="each microphone's channel, from 1, such as 2-5 or 1,3,2,4")
+
+
+def _add_extraction(parser: argparse.ArgumentParser, needs_azimuth: bool) -> None:
+    parser.add_argument(
+        "--azimuth",
+        type=_degrees(360),
+        required=needs_azimuth,
+        help="degrees anticlockwise from +x; a line's broadside is 90",
+    )
+    parser.add_argument("--elevation", type=_degrees(90), default=0.0, help="degrees above the x-y plane (default: 0)")
+    parser.add_argument("--weights", type=Path, help="a file from torchiva-train (default: the shipped weights)")
+    parser.add_argument("--device", help="such as cpu or cuda:1 (default: a GPU if there is one)")
+
+
+def _degrees(limit: int) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        value = parse_number(text.removesuffix("°"))
+        if value is None or abs(value) > limit:
+            raise argparse.ArgumentTypeError(f"expected degrees from -{limit} to {limit}, but got {text!r}")
+        return value
+
+    return parse
+
+
+def _channels(text: str) -> list[int]:
+    """Counted from 1 as typed, to counted from 0."""
+    channels: list[int] = []
+    for part in text.replace(" ", "").split(","):
+        if not (match := re.fullmatch(r"([1-9]\d{0,3})(?:-([1-9]\d{0,3}))?", part)):
+            raise argparse.ArgumentTypeError(
+                f"expected channels counted from 1, such as 2-5 or 1,3,2,4, but got {text!r}"
+            )
+        first, last = int(match[1]) - 1, int(match[2] or match[1]) - 1
+        channels += range(first, last + 1) if first <= last else range(first, last - 1, -1)
+    return channels

@@ -1,0 +1,30 @@
+"""`torchiva batch`."""
+
+from __future__ import annotations
+
+import os
+import sys
+from argparse import Namespace
+from collections import Counter
+
+from torchiva.array_spec import parse_array
+from torchiva.corpus import report
+from torchiva.corpus.runner import extract_corpus
+
+FAILURES_SHOWN = 10
+
+
+def run(args: Namespace) -> int:
+    settings = {name: getattr(args, name) for name in ("elevation", "channels", "weights", "device", "batch_size")}
+    results = extract_corpus(args.input, args.output, parse_array(args.array), args.azimuth, **settings)
+    if "TORCHELASTIC_RUN_ID" in os.environ and os.environ["RANK"] != "0":
+        return 0  # torchrun stops every process when one fails, and the first still has to report
+    failures = [(job, outcome) for job, outcome in results if outcome.status == "failed"]
+    for job, outcome in failures[:FAILURES_SHOWN]:
+        reason, name = outcome.reasons[0], str(job.inputs[0])
+        print(f"torchiva: failed: {reason if name in reason else f'{name}: {reason}'}", file=sys.stderr)
+    counts = Counter(outcome.status for _, outcome in results)
+    print(
+        f"{counts['ok']} ok, {counts['doubtful']} doubtful, {counts['failed']} failed: see {args.output / report.NAME}"
+    )
+    return 1 if failures else 0

@@ -1,0 +1,39 @@
+"""`torchiva demo`. recipes/demo_clip makes its recording."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from pathlib import Path
+
+import torch
+
+from torchiva.audio import read_audio, writing
+from torchiva.extractor import Extractor
+from torchiva.geometry import MicArray
+from torchiva.metrics import si_sdr
+from torchiva.primitives import unfused
+
+CLIP = Path(__file__).with_name("demo.flac")  # four microphones, then each talker alone at the first
+MICROPHONES, SPACING, AZIMUTHS = 4, 0.08, (60, 130)
+
+
+def run(args: Namespace) -> int:
+    channels, rate = read_audio(CLIP)
+    mixture, talkers = channels.split(MICROPHONES)
+    extractor = Extractor(MicArray.linear(MICROPHONES, SPACING), rate)
+    print(f"Two synthetic voices in a simulated room, heard by {MICROPHONES} microphones {SPACING * 100:g} cm apart.")
+    _write(args.output / "microphone.wav", mixture[0], rate)
+    print(f"{args.output / 'microphone.wav'}: both at once")
+    for azimuth, talker in zip(AZIMUTHS, talkers, strict=True):
+        with torch.inference_mode(), unfused():
+            speech = extractor(mixture, azimuth)
+        path = args.output / f"talker_{azimuth}.wav"
+        _write(path, speech, rate)
+        before, after = float(si_sdr(mixture[0], talker)), float(si_sdr(speech, talker))
+        print(f"{path}: SI-SDR {before:.1f} dB to {after:.1f} dB, a gain of {after - before:.1f} dB")
+    return 0
+
+
+def _write(path: Path, samples: torch.Tensor, rate: int) -> None:
+    with writing(path, rate, len(samples)) as writer:
+        writer.write(samples)
