@@ -19,7 +19,7 @@ wheel-check: .venv/dev
 	.ci/check-install $(BIN)/python
 
 benchmark: .venv/dev
-	$(BIN)/python recipes/speed/run.py
+	$(BIN)/python -m recipes.speed.run
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

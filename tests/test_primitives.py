@@ -7,7 +7,18 @@ from hypothesis import strategies as st
 from support import error
 
 from torchiva import AuxIVA
-from torchiva.primitives import apply_filters, covariance, from_planes, power, solve, to_planes, unfused, whitening
+from torchiva.primitives import (
+    apply_filters,
+    covariance,
+    from_planes,
+    matmul,
+    plain,
+    power,
+    solve,
+    to_planes,
+    unfused,
+    whitening,
+)
 
 
 def complex_noise(*shape, device="cpu"):
@@ -16,8 +27,8 @@ def complex_noise(*shape, device="cpu"):
 
 def both_forms(primitive, *args):
     with unfused():
-        plain = primitive(*args)
-    return primitive(*args), plain
+        unfused_result = primitive(*args)
+    return primitive(*args), unfused_result
 
 
 @given(st.sampled_from([2, 3, 4]), st.integers(1, 6), st.integers(1, 70), st.sampled_from([1, 3, 7]))
@@ -76,3 +87,20 @@ def test_forked_loader_workers(two_threads):
         x, None, collate_fn=rule, num_workers=1, multiprocessing_context="fork", timeout=60
     )
     assert error(next(iter(loader)), expected) < 1e-4
+
+
+@pytest.mark.parametrize("bands", [None, [0, 0, 1, 1, 1]])
+def test_gradients_equal_autograd_of_the_plain_forms(bands, device):
+    bands, count = (None, 1) if bands is None else (torch.tensor(bands, device=device), 2)
+    planes, square = torch.randn(2, 5, 6, 21), complex_noise(2, 5, 3, 3) + 3 * torch.eye(3)
+    for primitive, inputs, settings in (
+        (power, (complex_noise(2, 5, 2, 3), planes), (bands, count)),
+        (covariance, (planes, torch.rand(2, 2, count, 21)), (bands,)),
+        (solve, (square, complex_noise(2, 5, 3, 2)), ()),
+        (matmul, (square, complex_noise(2, 5, 3, 2)), ()),
+    ):
+        inputs = [tensor.to(device).requires_grad_() for tensor in inputs]
+        output, expected = primitive(*inputs, *settings), getattr(plain, primitive.__name__)(*inputs, *settings)
+        cotangent = torch.randn_like(output)
+        gradients = (torch.autograd.grad(result, inputs, cotangent) for result in (output, expected))
+        assert error(output, expected) < 1e-5 and all(error(*pair) < 1e-5 for pair in zip(*gradients, strict=True))

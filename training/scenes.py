@@ -75,7 +75,8 @@ class Scenes(Dataset[Example]):
 
         def image(source: Source, at: int, decibels: float) -> Tensor:
             dry = source(samples, rng) * _turn(samples, rng)
-            return _at_level(torch.fft.rfft(dry, size) * torch.fft.rfft(taps[at], size), decibels)
+            spectrum = torch.fft.rfft(dry, size) * _timbre(frequencies, rng)
+            return _at_level(spectrum * torch.fft.rfft(taps[at], size), decibels)
 
         present = not others or rng.random() > 0.1
         target = image(self.voice, place, 0) * present
@@ -102,6 +103,12 @@ def _turn(samples: int, rng: np.random.Generator) -> Tensor:
     span = samples if rng.random() < 0.75 else int(rng.integers(min(samples // 2, SAMPLE_RATE), samples))
     since = torch.arange(samples) - int(rng.integers(samples - span + 1))
     return (torch.minimum(since, span - since) / 160).clamp(0, 1)
+
+
+def _timbre(frequencies: Tensor, rng: np.random.Generator) -> Tensor:
+    """(freq,): a ripple that makes a few voices into many, and at times a small loudspeaker's lack of bass."""
+    ripple = 10 ** (rng.uniform(0, 0.25) * smooth_random(rng, (1, 10), (1, len(frequencies)))[0])
+    return ripple * frequencies**2 / (frequencies**2 + rng.uniform(100, 400) ** 2) if rng.random() < 0.15 else ripple
 
 
 def _at_level(spectrum: Tensor, decibels: float) -> Tensor:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import torch
 from torch import Tensor
 
 from torchiva.bss.auxiliary import AuxiliaryRule
 from torchiva.bss.block import Block
 from torchiva.bss.scaling import mixing_vectors
 from torchiva.bss.source_models import SourceModel
-from torchiva.primitives import solve
+from torchiva.primitives import matmul, solve
 
 
 class AuxIVA(AuxiliaryRule):
@@ -24,7 +25,6 @@ class AuxIVA(AuxiliaryRule):
         pilot_weight: The pilot's share of `r^2` (beta in thesis 5.3). The pilot's own level does not matter.
         reference: The microphone, from 0, whose scale the outputs take.
 
-    >>> import torch
     >>> AuxIVA(n_iter=5, n_sources=2)(torch.randn(3, 4, 65, 50, dtype=torch.complex64)).shape
     torch.Size([3, 2, 65, 50])
     """
@@ -46,11 +46,12 @@ class AuxIVA(AuxiliaryRule):
         return self.n_sources or mics
 
     def advance(self, filters: Tensor, block: Block) -> Tensor:
+        covariances, mixing = self.covariances(filters, block).unbind(), {}
         # The filters updated first take the weakest directions, so with a pilot, source 0 goes last.
-        covariances = self.covariances(filters, block)
         for source in range(len(covariances))[:: 1 if block.pilot is None else -1]:
-            mixing = mixing_vectors(filters, block.mixture, slice(source, source + 1))
-            row = solve(covariances[source], mixing).mH
+            mixing[source] = mixing_vectors(filters, block.mixture, source)
             filters = filters.clone()
-            filters[..., source : source + 1, :] = row * (row @ mixing).real.abs().rsqrt()
-        return filters
+            filters[..., source, :] = solve(covariances[source], mixing[source])[..., 0].conj()
+        # No filter's scale changes the others' updates, so all are scaled at once, by w^H V w = w^H a.
+        columns = torch.stack([mixing[source] for source in sorted(mixing)], -3)
+        return filters * matmul(filters[..., None, :], columns)[..., 0].real.abs().rsqrt()

@@ -7,7 +7,7 @@ from torch import Tensor
 from torchiva.bss.auxiliary import AuxiliaryRule
 from torchiva.bss.block import Block
 from torchiva.bss.source_models import SourceModel
-from torchiva.primitives import solve
+from torchiva.primitives import matmul, solve
 
 
 class AuxIVE(AuxiliaryRule):
@@ -41,7 +41,7 @@ class AuxIVE(AuxiliaryRule):
         return 1
 
     def advance(self, filters: Tensor, block: Block) -> Tensor:
-        mixing = block.mixture() @ filters.mH
-        mixing = mixing * (filters @ mixing).real.abs().rsqrt()
+        mixing = matmul(block.mixture(), filters.mH)
+        mixing = mixing * matmul(filters, mixing).real.abs().rsqrt()
         row = solve(self.covariances(filters, block)[0], mixing).mH
-        return row / (row @ mixing).real
+        return row * matmul(row, mixing).real.reciprocal()

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torchiva.bss.block import Block
 from torchiva.bss.iva import IVA
+from torchiva.primitives import norm
 
 BLOCKING_GAIN = 5.0  # what is left of a compact array's signal is faint, and the beam learns nothing from faint outputs
 
@@ -41,16 +42,15 @@ class CIVA(IVA):
         beam = heard.mH / (heard.mH @ heard).real.clamp_min(1e-20)
         return torch.cat([beam, BLOCKING_GAIN * (rows - rows @ heard @ beam)[:, :, 1:]], 2)
 
-    def pull(self, filters: Tensor, block: Block) -> Tensor:
+    def constrain(self, step: Tensor, filters: Tensor, block: Block) -> Tensor:
         assert block.steering is not None
-        gradient = penalty_gradient(filters[:, :, 0], block.steering)[:, :, None]
-        return torch.nn.functional.pad(-self.penalty * gradient, (0, 0, 0, filters.shape[2] - 1))
+        step[:, :, 0].sub_(penalty_gradient(filters[:, :, 0], block.steering), alpha=self.penalty)
+        return step
 
 
 def penalty_gradient(row: Tensor, steering: Tensor) -> Tensor:
     """The gradient of 3.34 for the conjugate of `row` (..., mic), which is `g^H` (3.38, constant corrected)."""
-    row_power, steering_power = (
-        torch.view_as_real(v).square().sum((-1, -2))[..., None] + 1e-20 for v in (row, steering)
-    )
-    inner, scale = (row * steering).sum(-1, keepdim=True).real, (row_power * steering_power).rsqrt()
-    return (inner * scale - 1) * scale * (steering.conj() - row * (inner / row_power))
+    shrink = norm(row, 1).reciprocal()
+    unit, aim = row * shrink, steering.conj() * norm(steering, 1).reciprocal()
+    cosine = torch.linalg.vecdot(torch.view_as_real(unit).flatten(-2), torch.view_as_real(aim).flatten(-2))[..., None]
+    return (aim - unit * cosine) * ((cosine - 1) * shrink)

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import torch
 from torch import Tensor
 
 from torchiva.bss.block import Block
 from torchiva.bss.rule import Rule
 from torchiva.bss.source_models import SourceModel, frame_weights
-from torchiva.primitives import identity
+from torchiva.primitives import identity, matmul, norm
 
 STEP_SIZES = {"gradient": 1.5, "level": 1.0, "none": 0.1}
 MAX_CHANGE = 0.15  # the largest norm of a normalized step in one bin, relative to the filters
@@ -55,28 +54,22 @@ class IVA(Rule):
         if pilot is not None:
             raise ValueError("IVA takes no pilot: use SIVA")
 
-    def pull(self, filters: Tensor, block: Block) -> Tensor | None:
-        """Any further term of the step, (batch, freq, source, mic)."""
-        return None
+    def constrain(self, step: Tensor, filters: Tensor, block: Block) -> Tensor:
+        """Add any further term to the natural gradient `step` (batch, freq, source, mic)."""
+        return step
 
     def advance(self, filters: Tensor, block: Block) -> Tensor:
         weights = frame_weights(self.source_model, filters, block, self.pilot_mix, match=False)
-        rows = filters.movedim(2, 0)[..., None, :] @ block.weighted_covariance(weights)
-        scored = rows[..., 0, :].movedim(0, 2) @ filters.mH
+        rows = matmul(filters.movedim(2, 0)[..., None, :], block.weighted_covariance(weights))
+        scored = matmul(rows[..., 0, :].movedim(0, 2), filters.mH)
         eye = identity(scored)
         relative = scored * (eye - 1) if self.nonholonomic else eye - scored
-        step, pull = relative @ filters, self.pull(filters, block)
-        step = step if pull is None else step + pull
-
-        rate: Tensor | float = self.step_size
+        step = self.constrain(matmul(relative, filters), filters, block)
+        if self.normalization == "none":
+            return filters.add(step, alpha=self.step_size)
         if self.normalization == "gradient":
-            rate = rate * (_energy(step).sum(1, keepdim=True) + 1e-20).rsqrt()
-        elif self.normalization == "level":
-            rate = rate * block.mixture().diagonal(dim1=-2, dim2=-1).real.mean(-1).rsqrt()[..., None, None]
-        if self.normalization != "none":
-            rate = (MAX_CHANGE * (_energy(relative) + 1e-20).rsqrt()).clamp_max(rate) * block.remaining**2
-        return filters + rate * step
-
-
-def _energy(matrices: Tensor) -> Tensor:
-    return torch.view_as_real(matrices).square().sum((-1, -2, -3))[..., None, None]
+            divisor = norm(step, 3)
+        else:
+            divisor = block.mixture().diagonal(dim1=-2, dim2=-1).real.mean(-1).sqrt()[..., None, None]
+        divisor = divisor.maximum(norm(relative, 2) * (self.step_size / MAX_CHANGE))
+        return filters.add(step * divisor.reciprocal(), alpha=self.step_size * block.remaining**2)

@@ -11,7 +11,7 @@ from torchiva.bss.scaling import mixing_vectors, restore_scale
 from torchiva.bss.state import OnlineState
 from torchiva.channels import dead_channels, reference_channel, usable_channels
 from torchiva.checks import Lengths, full_precision
-from torchiva.primitives import correlation, from_planes
+from torchiva.primitives import correlation, from_planes, matmul
 
 SILENCE = 1e-10  # of the loudest block's power so far; the state holds still below it
 LOADING = 1e-4
@@ -94,10 +94,10 @@ class Online(nn.Module):
             blocks = [part[..., :whole].unflatten(-1, (-1, self.block)).movedim(-2, 0) for part in joined]
             restored, reference, state = self._learn(blocks, steering, state)
         block_of_frame = torch.arange(waited, waited + count, device=reference.device) // self.block
-        filters = restored[block_of_frame].movedim(0, -1)
-        sources = torch.einsum("bfsmt,bmft->bsft", filters, from_planes(frames[0]))
+        filters = restored.index_select(0, block_of_frame)
+        sources = matmul(filters, from_planes(frames[0]).permute(3, 0, 2, 1)[..., None])[..., 0].permute(1, 3, 2, 0)
         waiting = tuple(part[..., whole:].clone() for part in joined)
-        return Separation(sources, filters, reference[block_of_frame].T), state._replace(waiting=waiting)
+        return Separation(sources, filters.movedim(0, -1), reference[block_of_frame].T), state._replace(waiting=waiting)
 
     def _learn(
         self, blocks: list[Tensor], steering: Tensor | None, state: OnlineState
@@ -138,11 +138,11 @@ class Online(nn.Module):
 
         learned = torch.cat(history)
         mixing = mixing_vectors(learned, lambda: torch.cat(mixtures))
-        restored = restore_scale(learned * usable.flatten(0, 1)[:, None, None], mixing, reference)
+        restored = restore_scale(learned, mixing, reference).where(usable.flatten(0, 1)[:, None, None], 0)
         numbers = torch.arange(1, count + 1, device=items.device)[:, None]
         last_audible = nn.functional.pad((audible * numbers).cummax(0).values, (0, 0, 1, 0))
         restored, reference = (
-            torch.cat(pair).unflatten(0, (count + 1, batch))[last_audible, items]
+            torch.cat(pair).index_select(0, (last_audible * batch + items).flatten()).unflatten(0, (count + 1, batch))
             for pair in ((state.restored, restored), (state.reference, reference))
         )
         after = OnlineState(filters, restored[-1].clone(), reference[-1], memory, peak[-1], heard[-1], gram, ())

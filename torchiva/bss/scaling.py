@@ -7,20 +7,21 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from torchiva.primitives import identity, load_diagonal, solve
+from torchiva.primitives import identity, load_diagonal, matmul, solve
 
 
-def mixing_vectors(filters: Tensor, mixture: Callable[[], Tensor], sources: slice = slice(None)) -> Tensor:
+def mixing_vectors(filters: Tensor, mixture: Callable[[], Tensor], source: int | None = None) -> Tensor:
     """The columns (..., mic, source) of the mixing matrix that `filters` (..., source, mic) undo.
 
     With as many sources as microphones that is the inverse. With fewer, it is `C W^H (W C W^H)^-1`: the orthogonal
-    constraint (Janský et al., 7), for which `mixture` gives `C`.
+    constraint (Janský et al., 7), for which `mixture` gives `C`. With `source`, only that column.
     """
+    wanted = identity(filters, source)
     if filters.shape[-2] == filters.shape[-1]:
-        return solve(filters, identity(filters)[:, sources])
-    crossed = mixture() @ filters.mH
-    outputs = load_diagonal(filters @ crossed, 4 * torch.finfo(filters.dtype).eps, 0)
-    return crossed @ solve(outputs, identity(outputs)[:, sources])
+        return solve(filters, wanted)
+    crossed = matmul(mixture(), filters.mH)
+    outputs = load_diagonal(matmul(filters, crossed), 4 * torch.finfo(filters.dtype).eps, 0)
+    return matmul(crossed, solve(outputs, wanted))
 
 
 def restore_scale(filters: Tensor, mixing: Tensor, reference: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchiva.geometry import diffuse_coherence, steering_vectors, unit_vector
 from torchiva.pilots.bands import BANDS, BINS, band_mean, band_of_bin, fit_bins
-from torchiva.primitives import covariance, identity, load_diagonal, power, whitening
+from torchiva.primitives import covariance, identity, load_diagonal, norm, power, whitening
 
 # (azimuth, elevation) offsets in degrees from the direction asked for, towards which coherence is measured.
 PROBES = (
@@ -63,13 +63,14 @@ class Features:
         per_band = [self.count.log().expand(-1, -1, BANDS, -1) - 1.4]
         for field, loading in ((diffuse, 5e-3), (recorded, 1e-3)):
             white = whitening(load_diagonal(field, loading / self.count[..., 0], FLOOR))
-            probes = _unit(steering @ white.mT)
+            probes = steering @ white.mT
+            probes = probes * norm(probes, 1).reciprocal()
             total = self._total_power(white)
             cells += [self._logit(self._power(probes.conj() @ white) / total), self._centred(total / self.level)]
             likeness = torch.view_as_real(probes @ probes[..., :1, :].mH).square().sum(-1)
             per_band.append(self._logit(band_mean(likeness).transpose(1, 2)))
         beam = self._power(steering[..., :1, :].conj()) / self.count
-        plain = self._total_power(identity(steering).expand_as(recorded))
+        plain = self._total_power(identity(recorded).expand_as(recorded))
         cells += [self._logit(beam / plain), 0.4 * (1.001 - beam / plain).clamp_min(1e-4).log() + 1]
         return torch.cat(cells, 1), torch.cat(per_band, 1)
 
@@ -105,10 +106,6 @@ class Features:
     def _centred(self, ratio: Tensor) -> Tensor:
         logarithm = ratio.log()
         return logarithm - (logarithm * self.attention).sum(-1, keepdim=True)
-
-
-def _unit(vectors: Tensor) -> Tensor:
-    return vectors * torch.view_as_real(vectors).square().sum((-1, -2))[..., None].rsqrt()
 
 
 def _band_power(spectrogram: Tensor) -> Tensor:

@@ -5,8 +5,8 @@ their imaginary parts. Filters are complex (batch, freq, source, mic), and each 
 `bands` is a (freq,) tensor that gives each bin's band, in rising order.
 """
 
-from torchiva.primitives.dispatch import covariance, power, solve, unfused
-from torchiva.primitives.matrices import identity, inverse, load_diagonal, whitening
+from torchiva.primitives.dispatch import covariance, matmul, power, solve, unfused
+from torchiva.primitives.matrices import identity, inverse, load_diagonal, norm, whitening
 from torchiva.primitives.planes import apply_filters, correlation, from_planes, to_planes
 
 __all__ = [
@@ -17,6 +17,8 @@ __all__ = [
     "identity",
     "inverse",
     "load_diagonal",
+    "matmul",
+    "norm",
     "power",
     "solve",
     "to_planes",

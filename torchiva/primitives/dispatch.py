@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchiva.primitives import plain
+from torchiva.checks import full_precision
+from torchiva.primitives import gradients, plain
 
 _fusing = ContextVar("fusing", default=True)
 
@@ -35,8 +36,13 @@ def covariance(planes: Tensor, weights: Tensor, bands: Tensor | None = None) -> 
 
 
 def solve(matrices: Tensor, columns: Tensor) -> Tensor:
-    """Solve complex systems (..., n, n) for `columns` (..., n, k). A singular one gives NaN, not an error."""
-    return _run("solve", matrices, columns.expand(*matrices.shape[:-1], -1))
+    """Solve complex systems (..., n, n) for `columns` (..., n, k) or (n, k). A singular one gives NaN."""
+    return _run("solve", matrices, columns)
+
+
+def matmul(left: Tensor, right: Tensor) -> Tensor:
+    """The products of small complex matrices (..., n, m) and (..., m, k), with the same leading axes."""
+    return _run("matmul", left, right)
 
 
 @contextmanager
@@ -49,12 +55,12 @@ def unfused() -> Iterator[None]:
         _fusing.reset(token)
 
 
-def _run(name: str, *args: Any) -> Tensor:
+def _run(name: str, first: Tensor, second: Tensor, *settings: Any) -> Tensor:
     if torch.compiler.is_compiling():
-        return getattr(plain, name)(*args)
-    if torch.is_grad_enabled() and (args[0].requires_grad or args[1].requires_grad):
-        return _Recomputed.apply(name, *args)
-    return getattr(_forms(args[0]), name)(*args)
+        return getattr(plain, name)(first, second, *settings)
+    if torch.is_grad_enabled() and (first.requires_grad or second.requires_grad):
+        return _Primitive.apply(name, first, second, *settings)
+    return getattr(_forms(first), name)(first, second, *settings)
 
 
 def _forms(tensor: Tensor) -> ModuleType:
@@ -67,20 +73,19 @@ def _cpu_forms() -> ModuleType:
     return import_module("torchiva.primitives.cpu")
 
 
-class _Recomputed(torch.autograd.Function):
-    """Keeps only a primitive's inputs for the backward pass, where its plain form is run again and differentiated."""
+class _Primitive(torch.autograd.Function):
+    """Keeps only a primitive's inputs for the backward pass, so all iterations share one copy of the spectrogram."""
 
     @staticmethod
     def forward(ctx: Any, name: str, first: Tensor, second: Tensor, *settings: Any) -> Tensor:
-        ctx.name, ctx.settings = name, settings
+        ctx.name, ctx.settings, ctx.forms = name, settings, _forms(first)
         ctx.save_for_backward(first, second)
-        return getattr(_forms(first), name)(first, second, *settings)
+        return getattr(ctx.forms, name)(first, second, *settings)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        with torch.enable_grad(), torch.autocast(gradient.device.type, enabled=False):
-            inputs = [tensor.view_as(tensor) for tensor in ctx.saved_tensors]  # views keep the two paths apart
-            output = getattr(plain, ctx.name)(*inputs, *ctx.settings)
-        wanted = [tensor for tensor in inputs if tensor.requires_grad]
-        found = iter(torch.autograd.grad(output, wanted, gradient, create_graph=torch.is_grad_enabled()))
-        return None, *(next(found) if tensor.requires_grad else None for tensor in inputs), *[None] * len(ctx.settings)
+        forms = plain if torch.is_grad_enabled() else ctx.forms  # second derivatives go through the plain forms
+        with full_precision(gradient):
+            wanted = ctx.needs_input_grad[1:3]
+            found = getattr(gradients, ctx.name)(forms, wanted, gradient, *ctx.saved_tensors, *ctx.settings)
+        return None, *found, *[None] * len(ctx.settings)

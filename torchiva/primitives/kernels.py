@@ -6,11 +6,20 @@ All of them stay in this file, because numba's cache does not notice a change in
 from __future__ import annotations
 
 import numpy as np
-from numba import float32, njit
+from numba import complex64, float32, njit
 
 LANES = 64  # small systems solved side by side, one in each vector lane
 
 kernel = njit(nogil=True, cache=True, error_model="numpy", fastmath={"contract", "reassoc", "nsz", "arcp"})
+
+
+@njit(inline="always")
+def _row_times_frame(row: np.ndarray, x: np.ndarray, count: int, frame: int) -> tuple[np.float32, np.float32]:
+    real = imag = float32(0)
+    for mic in range(count):
+        real += row[mic].real * x[mic, frame] - row[mic].imag * x[count + mic, frame]
+        imag += row[mic].real * x[count + mic, frame] + row[mic].imag * x[mic, frame]
+    return real, imag
 
 
 @kernel
@@ -26,10 +35,7 @@ def power(
         for source in range(filters.shape[2]):
             w, total = filters[item, bin_, source], out[item, source, bands[bin_]]
             for frame in range(x.shape[1]):
-                real = imag = float32(0)
-                for mic in range(count):
-                    real += w[mic].real * x[mic, frame] - w[mic].imag * x[count + mic, frame]
-                    imag += w[mic].real * x[count + mic, frame] + w[mic].imag * x[mic, frame]
+                real, imag = _row_times_frame(w, x, count, frame)
                 total[frame] += real * real + imag * imag
 
 
@@ -67,17 +73,69 @@ def covariance(
 
 
 @kernel
+def quadratic(
+    matrices: np.ndarray, planes: np.ndarray, bands: np.ndarray, mics: tuple[int, ...], out: np.ndarray,
+    start: int, stop: int,
+) -> None:  # fmt: skip
+    """Add to `out` (batch, source, band, frame)."""
+    bins, count = planes.shape[1], len(mics)
+    for job in range(start, stop):
+        item, bin_ = divmod(job, bins)
+        x = planes[item, bin_]
+        for source in range(len(matrices)):
+            total = out[item, source, bands[bin_]]
+            for i in range(count):
+                row = matrices[source, item, bin_, i]
+                for frame in range(x.shape[1]):
+                    real, imag = _row_times_frame(row, x, count, frame)
+                    total[frame] += real * x[i, frame] + imag * x[count + i, frame]
+
+
+@kernel
+def weighted_product(
+    matrices: np.ndarray, planes: np.ndarray, weights: np.ndarray, bands: np.ndarray, mics: tuple[int, ...],
+    out: np.ndarray, start: int, stop: int,
+) -> None:  # fmt: skip
+    """Add to `out`, which has the shape of `planes`."""
+    bins, count = planes.shape[1], len(mics)
+    for job in range(start, stop):
+        item, bin_ = divmod(job, bins)
+        x = planes[item, bin_]
+        for source in range(len(matrices)):
+            weight = weights[item, source, bands[bin_]]
+            for i in range(count):
+                row, reals, imags = matrices[source, item, bin_, i], out[item, bin_, i], out[item, bin_, count + i]
+                for frame in range(x.shape[1]):
+                    real, imag = _row_times_frame(row, x, count, frame)
+                    reals[frame] += weight[frame] * real
+                    imags[frame] += weight[frame] * imag
+
+
+@kernel
+def matmul(left: np.ndarray, right: np.ndarray, out: np.ndarray, start: int, stop: int) -> None:
+    for job in range(start, stop):
+        for i in range(left.shape[1]):
+            for j in range(right.shape[2]):
+                total = complex64(0)
+                for k in range(left.shape[2]):
+                    total += left[job, i, k] * right[job, k, j]
+                out[job, i, j] = total
+
+
+@kernel
 def solve(matrices: np.ndarray, columns: np.ndarray, out: np.ndarray, start: int, stop: int) -> None:
-    """Gauss-Jordan elimination with partial pivoting, on (system, n, n) and (system, n, k)."""
+    """Gauss-Jordan elimination with partial pivoting, on (system, n, n) and (system or 1, n, k)."""
     size, width = columns.shape[1], columns.shape[1] + columns.shape[2]
     rows = np.zeros((size, width, 2 * LANES), np.float32)  # real parts of all lanes, then imaginary parts
     factor = np.zeros(2 * LANES, np.float32)
     for first in range(start, stop, LANES):
         used = min(LANES, stop - first)
-        for lane in range(used):
-            for i in range(size):
-                for j in range(width):
-                    value = matrices[first + lane, i, j] if j < size else columns[first + lane, i, j - size]
+        for i in range(size):
+            for j in range(width):
+                source, column = (matrices, j) if j < size else (columns, j - size)
+                step = min(len(source) - 1, 1)
+                for lane in range(used):
+                    value = source[(first + lane) * step, i, column]
                     rows[i, j, lane], rows[i, j, LANES + lane] = value.real, value.imag
         for k in range(size):
             for i in range(k + 1, size):
@@ -107,7 +165,7 @@ def solve(matrices: np.ndarray, columns: np.ndarray, out: np.ndarray, start: int
                         by_real, by_imag = rows[i, k, lane], rows[i, k, LANES + lane]
                         rows[i, j, lane] -= real * by_real - imag * by_imag
                         rows[i, j, LANES + lane] -= real * by_imag + imag * by_real
-        for lane in range(used):
-            for i in range(size):
-                for j in range(size, width):
+        for i in range(size):
+            for j in range(size, width):
+                for lane in range(used):
                     out[first + lane, i, j - size] = complex(rows[i, j, lane], rows[i, j, LANES + lane])

@@ -2,19 +2,36 @@
 
 from __future__ import annotations
 
+from functools import cache
+
 import torch
 from torch import Tensor
 
 from torchiva.primitives.dispatch import solve
 
 
-def identity(like: Tensor) -> Tensor:
-    """The (mic, mic) identity that matches `like` (..., mic)."""
-    return torch.eye(like.shape[-1], dtype=like.dtype, device=like.device)
+def identity(like: Tensor, column: int | None = None) -> Tensor:
+    """The (n, n) identity that matches `like` (..., n, m), or one `column` (n, 1) of it. Do not write to it."""
+    make = _kept_identity if type(like) is Tensor and like.is_cpu and not torch.compiler.is_compiling() else _identity
+    return make(like.shape[-2], column, like.dtype, like.device)
+
+
+def _identity(size: int, column: int | None, dtype: torch.dtype, device: torch.device) -> Tensor:
+    eye = torch.eye(size, dtype=dtype, device=device)
+    return eye if column is None else eye[:, column, None].clone()
+
+
+_kept_identity = cache(torch.inference_mode(False)(_identity))
 
 
 def inverse(matrices: Tensor) -> Tensor:
     return solve(matrices, identity(matrices))
+
+
+def norm(tensor: Tensor, axes: int) -> Tensor:
+    """The Euclidean norm over the last `axes` axes, which are kept with size 1. It is never quite zero."""
+    reals = torch.view_as_real(tensor).flatten(-2)
+    return torch.linalg.vector_norm(reals, dim=tuple(range(-axes, 0)), keepdim=True).clamp_min(1e-10)
 
 
 def load_diagonal(matrices: Tensor, relative: float | Tensor, absolute: float) -> Tensor:

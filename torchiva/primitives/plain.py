@@ -9,19 +9,39 @@ from torchiva.primitives.planes import apply_filters, correlation
 
 
 def power(filters: Tensor, planes: Tensor, bands: Tensor | None, band_count: int) -> Tensor:
-    squares = apply_filters(filters, planes).square()
-    if bands is not None:
-        squares = squares.new_zeros(len(squares), band_count, *squares.shape[2:]).index_add(1, bands, squares)
-    elif band_count == 1:
-        squares = squares.sum(1, keepdim=True)
+    squares = _sum_bands(apply_filters(filters, planes).square(), bands, band_count)
     return squares.unflatten(2, (2, -1)).sum(2).transpose(1, 2)
 
 
 def covariance(planes: Tensor, weights: Tensor, bands: Tensor | None) -> Tensor:
-    if bands is not None:
-        weights = weights.index_select(2, bands)
-    return torch.stack([correlation(planes * weight[:, :, None], planes) for weight in weights.unbind(1)])
+    return torch.stack([correlation(planes * weight, planes) for weight in _for_each_source(weights, bands)])
+
+
+def quadratic(matrices: Tensor, planes: Tensor, bands: Tensor | None, band_count: int) -> Tensor:
+    """`x^H A x` for Hermitian `matrices` (source, batch, freq, mic, mic), summed like `power`."""
+    forms = [(apply_filters(matrix, planes) * planes).sum(2) for matrix in matrices]
+    return torch.stack([_sum_bands(form, bands, band_count) for form in forms], 1)
+
+
+def weighted_product(matrices: Tensor, planes: Tensor, weights: Tensor, bands: Tensor | None) -> Tensor:
+    """`sum_source weight A x` as planes, with `weights` as for `covariance`."""
+    pairs = zip(matrices, _for_each_source(weights, bands), strict=True)
+    return sum((apply_filters(matrix, planes) * weight for matrix, weight in pairs), torch.zeros_like(planes))
 
 
 def solve(matrices: Tensor, columns: Tensor) -> Tensor:
-    return torch.linalg.solve_ex(matrices, columns).result
+    return torch.linalg.solve_ex(matrices, columns.expand(*matrices.shape[:-1], -1)).result
+
+
+def matmul(left: Tensor, right: Tensor) -> Tensor:
+    return left @ right
+
+
+def _sum_bands(values: Tensor, bands: Tensor | None, band_count: int) -> Tensor:
+    if bands is not None:
+        return values.new_zeros(len(values), band_count, *values.shape[2:]).index_add(1, bands, values)
+    return values.sum(1, keepdim=True) if band_count == 1 else values
+
+
+def _for_each_source(weights: Tensor, bands: Tensor | None) -> tuple[Tensor, ...]:
+    return (weights if bands is None else weights.index_select(2, bands))[:, :, :, None].unbind(1)
