@@ -11,11 +11,11 @@ import torchiva
 ROOT = Path(__file__).parent.parent
 # A module may import from its own row, and from those above it.
 LAYERS = [
-    "tables files array_table array_files geometry array_spec checks channels stft primitives",
+    "tables files array_table array_files geometry array_spec checks channels stft fir pcm primitives",
     "bss",
     "localization pilots metrics audio diagnosis weights",
-    "refinement extractor simulation",
-    "corpus training",
+    "refinement tracker live_filter stream extractor localizer informed simulation",
+    "corpus plots training",
     "cli __main__ __init__",
 ]
 ROW = {name: row for row, names in enumerate(LAYERS) for name in names.split()}

@@ -2,6 +2,7 @@ import csv
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,17 +11,18 @@ import torch
 from support import LINE, LINE_SPEC, RATE, voices, write
 from torchiva.training.bank import RoomBank
 from torchiva.training.cli import main
-from torchiva.training.loss import extraction_loss
-from torchiva.training.module import PilotTraining
+from torchiva.training.clip_task import ClipTraining
+from torchiva.training.localizer_task import LocalizerTraining
+from torchiva.training.phase_maps import PhaseMaps
 from torchiva.training.recipe import Recipe
 from torchiva.training.run import train
 from torchiva.training.scenes import Scenes
 from torchiva.training.sources import synthetic_noise, synthetic_voice
 
-from torchiva import Extractor
+from torchiva import Extractor, InformedIVA, MicArray
 from torchiva.pilots.network import PilotNetwork
 from torchiva.simulation import Room
-from torchiva.weights import load_network
+from torchiva.weights import load_localizer, load_network
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 WIDTHS = [8, 8, 8, 8]
@@ -57,9 +59,9 @@ def test_batches_depend_only_on_their_index(scenes):
 
 
 def test_a_waveform_loss_reaches_every_parameter(scenes, device):
-    module = PilotTraining(PilotNetwork(), 0.01, 1).to(device)
+    module = ClipTraining(PilotNetwork(), 0.01, 1).to(device)
     batch = type(scenes[0])(*(part.to(device) for part in scenes[0]))
-    extraction_loss(module(batch), batch.target).backward()
+    module(batch)[0].backward()
     assert all(parameter.grad.isfinite().all() and parameter.grad.any() for parameter in module.parameters())
 
     extractor = Extractor(LINE, weights=module.network)
@@ -73,9 +75,7 @@ def test_a_waveform_loss_reaches_every_parameter(scenes, device):
 def test_a_short_run_lowers_the_loss(recipe, scenes):
     def loss(network):
         with torch.no_grad():
-            return sum(
-                extraction_loss(PilotTraining(network, 1, 1)(scenes[i]), scenes[i].target) for i in range(500, 506)
-            )
+            return sum(ClipTraining(network, 1, 1)(scenes[i])[0] for i in range(500, 506))
 
     torch.manual_seed(recipe.seed)
     before = loss(PilotNetwork(WIDTHS, 2))
@@ -123,6 +123,24 @@ def test_fine_tuning_on_ones_own_data_in_mixed_precision(recipe, tmp_path):
     assert str(tmp_path).encode() not in weights.read_bytes()
 
 
+def test_the_causal_network_trains_from_the_one_for_clips(recipe):
+    start = train(recipe)
+    weights = train(replace(recipe, task="stream", init=str(start), out=f"{recipe.out}/stream", batch_size=2))
+    before, after = load_network(start), load_network(weights, "stream")
+    assert not any(map(torch.equal, before.parameters(), after.parameters()))
+    assert Extractor(LINE).stream(60, weights=weights).push(torch.randn(4, 5000)).isfinite().all()
+
+
+def test_the_cnn_learns_ones_own_array_and_is_fine_tuned_through_the_separator(recipe):
+    recipe = replace(recipe, array="linear:2:0.05", widths=[8, 16], resolution=30, longest_rt60=0.15, epochs=1)
+    start = train(replace(recipe, task="localizer", steps_per_epoch=120, batch_size=3, learning_rate=0.03))
+    network, array = load_localizer(start), MicArray.linear(2, 0.05)
+    bank = RoomBank(Path(recipe.cache), recipe.rooms, 0, array, recipe.longest_rt60)
+    assert LocalizerTraining(network, 1, 1)(PhaseMaps(bank, network, 9, seed=5)[0])[1]["accuracy"].mean() > 0.6
+    tuned = train(replace(recipe, task="informed", init=str(start), out=f"{recipe.out}/informed", batch_size=2))
+    assert not torch.equal(InformedIVA(array, weights=tuned).network.head.weight, network.head.weight)
+
+
 def test_two_processes_equal_one_with_twice_the_steps_summed(recipe, tmp_path):
     recipe = replace(recipe, epochs=1, rooms=1)
     (tmp_path / "mine.yaml").write_text("\n".join(f"{k}: {v}" for k, v in vars(recipe).items() if v is not None))
@@ -140,6 +158,8 @@ def test_two_processes_equal_one_with_twice_the_steps_summed(recipe, tmp_path):
     ("arguments", "message"),
     [
         (["nonsense"], "noise, speech"),
+        (["localizer", "array=null"], "array="),
+        (["informed", "speech=null", "array=linear:4:0.05"], "fit only"),
         (["speech"], "needs speech="),
         (["speech", "speech=nowhere"], "no WAV or FLAC files"),
         (["noise", "epoch=3"], "epoch"),

@@ -12,7 +12,7 @@ def test_the_shipped_network_is_small_and_survives_a_round_trip(tmp_path):
     network = load_network()
     assert torch.equal(state, torch.get_rng_state())
     assert sum(parameter.numel() for parameter in network.parameters()) < 500_000
-    save_network(network, tmp_path / "copy.safetensors", {})
+    save_network(network, tmp_path / "copy.safetensors", "pilot", {})
     torch.testing.assert_close(load_network(tmp_path / "copy.safetensors").state_dict(), network.state_dict())
 
 

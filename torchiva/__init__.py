@@ -15,7 +15,10 @@ if TYPE_CHECKING:
     from torchiva.corpus.runner import extract_corpus
     from torchiva.extractor import Extractor
     from torchiva.geometry import MicArray
+    from torchiva.informed import InformedIVA
+    from torchiva.localization.cnn import PhaseMapCNN
     from torchiva.localization.srp import SRPPHAT
+    from torchiva.localizer import Localizer
     from torchiva.stft import STFT
 
 __version__ = "0.2.0"
@@ -28,8 +31,11 @@ __all__ = [
     "AuxIVA",
     "AuxIVE",
     "Extractor",
+    "InformedIVA",
+    "Localizer",
     "MicArray",
     "Online",
+    "PhaseMapCNN",
     "extract_corpus",
 ]
 
@@ -40,8 +46,11 @@ _HOMES = {
     "CIVA": "bss.civa",
     "Extractor": "extractor",
     "IVA": "bss.iva",
+    "InformedIVA": "informed",
+    "Localizer": "localizer",
     "MicArray": "geometry",
     "Online": "bss.online",
+    "PhaseMapCNN": "localization.cnn",
     "SIVA": "bss.siva",
     "SRPPHAT": "localization.srp",
     "STFT": "stft",

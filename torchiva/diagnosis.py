@@ -30,8 +30,11 @@ class ChannelHealth:
     def usable(self) -> Tensor:
         return usable_channels(self.gram)[0]
 
-    def usable_count(self) -> int:
-        return int(self.usable().sum())
+    def require_direction(self) -> None:
+        if self.usable().sum() < 2:
+            raise ValueError(
+                f"{'; '.join(self.faults())}: a direction cannot be told from the one channel that is left"
+            )
 
     def faults(self) -> list[str]:
         if not self.gram.any():

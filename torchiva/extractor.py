@@ -13,6 +13,7 @@ from torchiva.geometry import MicArray
 from torchiva.localization.srp import phase_transform, refine_azimuth, speech_band
 from torchiva.pilots.network import PilotNetwork
 from torchiva.refinement import Pass, Refinement, filter_stft
+from torchiva.stream import DEFAULT_LATENCY, Stream
 from torchiva.weights import load_network
 
 PRESENT = 0.5  # the presence from which a talker counts as found
@@ -92,6 +93,24 @@ class Extractor(nn.Module):
         parts = speech, filters, pilot, result.presence, found, recording.reference, recording.usable
         return Extraction(*(part.reshape(waveform.shape[:-2] + part.shape[1:]) for part in parts))
 
+    def stream(
+        self,
+        azimuth: float | Tensor,
+        elevation: float | Tensor = 0.0,
+        latency: float = DEFAULT_LATENCY,
+        weights: str | PathLike[str] | PilotNetwork | None = None,
+    ) -> Stream:
+        """A live extraction, which holds all its own state.
+
+        Args:
+            latency: In seconds. More gives more gain, mainly just after the scene changes.
+            weights: A file from `torchiva-train stream`, or a network that is to be trained. Streams have their own
+                weights, so by default these are the shipped ones, whatever this module holds.
+        """
+        if not isinstance(weights, PilotNetwork):
+            weights = load_network(weights, "stream").requires_grad_(False).to(self.network.head.weight)
+        return Stream(weights, self.array, self.sample_rate, azimuth, elevation, latency)
+
     def apply_filters(self, filters: Tensor, waveform: Tensor) -> Tensor:
         """Pass any `waveform` (..., channel, time) through `filters` (..., freq, mic): (..., time)."""
         flat, _ = flatten_waveform(waveform, self.array, None)
@@ -107,20 +126,13 @@ class Extractor(nn.Module):
         if not len(flat):
             raise ValueError(f"the batch is empty: got a waveform of shape {tuple(waveform.shape)}")
         angles = flatten_angle(azimuth, batch, flat, "azimuth"), flatten_angle(elevation, batch, flat, "elevation")
-        positions = self.array.positions - self.array.positions.mean(0)
         padded = flat if samples else nn.functional.pad(flat, (0, 1))
-        recording = Refinement(padded, positions.to(flat).expand(len(flat), -1, -1), self.sample_rate, ends)
-        *_, last = recording.passes(self.network, self._in_front(angles[0]), angles[1])
+        recording = Refinement(padded, self.array.centred(flat), self.sample_rate, ends)
+        *_, last = recording.passes(self.network, self.array.in_front(angles[0]), angles[1])
         presence = last.presence.sigmoid() * recording.audible
         gain = ABSENT_GAIN ** ((FADE[1] - presence) / (FADE[1] - FADE[0])).clamp(0, 1)
         speech, filters = last.speech[:, :samples] * gain[:, None], last.filters * gain[:, None, None, None]
         return recording, Pass(speech, last.pilot, filters, presence), angles
-
-    def _in_front(self, azimuth: Tensor) -> Tensor:
-        """A line hears a direction and its mirror image alike, so both get the same answer."""
-        if not self.array.is_line:
-            return azimuth
-        return self.array.axis_azimuth + ((azimuth - self.array.axis_azimuth + 180) % 360 - 180).abs()
 
     def _direction(self, recording: Refinement, pilot: Tensor, angles: tuple[Tensor, Tensor]) -> Tensor:
         band = speech_band(recording.short, self.sample_rate)

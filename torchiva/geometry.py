@@ -28,6 +28,11 @@ def unit_vector(azimuth: Tensor, elevation: Tensor) -> Tensor:
     return torch.stack([azimuth.cos() * elevation.cos(), azimuth.sin() * elevation.cos(), elevation.sin()], -1)
 
 
+def angle_between(first: Tensor, second: Tensor | float) -> Tensor:
+    """The shorter way round between two azimuths, from 0 to 180 degrees."""
+    return ((first - second + 180) % 360 - 180).abs()
+
+
 def steering_vectors(positions: Tensor, directions: Tensor, frequencies: Tensor) -> Tensor:
     """Plane-wave responses relative to the first microphone (thesis 3.32).
 
@@ -128,6 +133,14 @@ class MicArray:
         """For a line, the azimuth along which it lies, from 0 up to 180 degrees."""
         x, y, _ = (self.positions[-1] - self.positions[0]).tolist()
         return round(math.degrees(math.atan2(y, x)), 6) % 180
+
+    def in_front(self, azimuth: Tensor) -> Tensor:
+        """A line hears a direction and its mirror image alike, so both become the one anticlockwise from its axis."""
+        return self.axis_azimuth + angle_between(azimuth, self.axis_azimuth) if self.is_line else azimuth
+
+    def centred(self, like: Tensor) -> Tensor:
+        """The positions (batch, mic, 3) about their mean, with the batch size, precision and device of `like`."""
+        return (self.positions - self.positions.mean(0)).to(like).expand(len(like), -1, -1)
 
     def channels_in(self, count: int) -> list[int] | None:
         """Which channels of a recording that has `count` hold the microphones, or None if it does not fit."""

@@ -12,9 +12,10 @@ from torch.nn.functional import avg_pool1d, pad
 from torchiva.bss.guided import guided_step
 from torchiva.channels import reference_channel, usable_channels
 from torchiva.checks import full_precision, inside
-from torchiva.pilots.bands import BINS, pilot_stft, spread_over_bins
-from torchiva.pilots.features import Features
-from torchiva.pilots.network import PilotNetwork, Timeline
+from torchiva.pilots.bands import pilot_stft, spread_over_bins
+from torchiva.pilots.features import Aim, Features
+from torchiva.pilots.network import PilotNetwork, blend
+from torchiva.pilots.timeline import Timeline
 from torchiva.primitives import to_planes
 from torchiva.stft import STFT
 
@@ -53,7 +54,7 @@ class Refinement:
     def __init__(self, waveform: Tensor, positions: Tensor, sample_rate: int, lengths: Tensor | None = None) -> None:
         batch, _, self.samples = waveform.shape
         self.short, self.long = pilot_stft(sample_rate), filter_stft(sample_rate)
-        self.ragged = lengths is not None
+        self.positions, self.bin_hertz, ragged = positions, sample_rate / self.short.n_fft, lengths is not None
         if lengths is None:
             lengths = torch.full((batch,), self.samples, device=waveform.device)
         self.inside = inside(lengths, self.samples).to(waveform.dtype)
@@ -78,25 +79,21 @@ class Refinement:
             self.spectrogram = self.short(centred * gain[..., None])
             self.mixture = self.spectrogram[torch.arange(batch, device=waveform.device), self.reference]
             self.planes = to_planes(self.long(scaled * gain[..., None]))
-            frequencies = (
-                torch.arange(BINS, dtype=waveform.dtype, device=waveform.device) * sample_rate / self.short.n_fft
-            )
-            self.features = Features(to_planes(self.spectrogram), self.usable, valid[:, None], positions, frequencies)
+            timeline = Timeline(valid[:, None] if ragged else None)
+            self.features = Features(to_planes(self.spectrogram), self.usable, timeline)
 
     def passes(
         self, network: PilotNetwork, azimuth: Tensor, elevation: Tensor, truncate: bool = False
     ) -> Iterator[Pass]:
         """Each pass's result for angles (batch,). `truncate` stops gradients at the features, to train faster."""
         with full_precision(self.planes):
-            inputs = self.features.towards(azimuth, elevation)
+            inputs = self.features.towards(Aim.of(self.positions, self.usable, azimuth, elevation, self.bin_hertz))
         embedding = network.embed(*inputs)
-        timeline = Timeline(self.features.valid if self.ragged else None, self.features.attention)
         output, feedback, memory = self.mixture / 2, None, None
         for remaining in reversed(range(network.passes)):
-            gains, confidence, presence, memory = network(embedding, timeline, feedback, memory)
+            gains, confidence, presence, memory = network(embedding, self.features.timeline, feedback, memory)
             with full_precision(self.planes):
-                keep, restore = spread_over_bins(gains, output.shape[1]).unbind(1)
-                pilot = output * keep + (self.mixture - output) * restore
+                pilot = blend(gains, output, self.mixture)
                 guide = self._waveform(self.short, pilot)
                 filters, fitted = guided_step(self.planes, self.long(guide), self._weights(confidence), self.valid_long)
                 speech = self._waveform(self.long, fitted)

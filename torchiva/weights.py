@@ -1,48 +1,59 @@
-"""The pilot network's weights file: safetensors, with its settings as JSON under one metadata key."""
+"""Weights files: safetensors, with the network's kind and settings as JSON under one metadata key."""
 
 from __future__ import annotations
 
 import json
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 
 from torchiva.files import atomic_path
+from torchiva.localization.cnn import PhaseMapCNN
 from torchiva.pilots.bands import HOP_SECONDS
 from torchiva.pilots.network import PilotNetwork
 
 FORMAT_VERSION = 1
 KEY = "torchiva"
+USES = {"pilot": "Extractor", "stream": "Extractor.stream", "localizer": "InformedIVA"}
+
+Network = PilotNetwork | PhaseMapCNN
 
 
-def shipped_weights() -> Path:
-    """The default weights: inside the package when it is installed, and beside it in a checkout."""
+def shipped_weights(name: str = "pilot") -> Path:
+    """A default file: inside the package when it is installed, and beside it in a checkout."""
     package = Path(__file__).parent
     folder = package / "checkpoints"
-    return (folder if folder.is_dir() else package.parent / "checkpoints") / "pilot.safetensors"
+    return (folder if folder.is_dir() else package.parent / "checkpoints") / f"{name}.safetensors"
 
 
-def save_network(network: PilotNetwork, path: str | PathLike[str], recipe: dict[str, Any]) -> None:
-    """Write `network`, with the `recipe` that trained it."""
-    header = {
-        "format": FORMAT_VERSION,
-        "network": {"widths": network.widths, "passes": network.passes},
-        "stft": {"window": "hann", "frame_seconds": 2 * HOP_SECONDS, "hop_seconds": HOP_SECONDS},
-        "recipe": recipe,
-    }
-    tensors = {name: tensor.float().cpu().contiguous() for name, tensor in network.state_dict().items()}
+def save_network(network: Network, path: str | PathLike[str], kind: str, recipe: dict[str, Any]) -> None:
+    """Write `network`, with its `kind` (a key of USES) and the `recipe` that trained it."""
+    hop = network.stft.hop / network.sample_rate if isinstance(network, PhaseMapCNN) else HOP_SECONDS
+    stft = {"window": "hann", "frame_seconds": 2 * hop, "hop_seconds": hop}
+    header = {"format": FORMAT_VERSION, "kind": kind, "network": network.settings(), "stft": stft, "recipe": recipe}
+    dtype = torch.half if kind == "localizer" else torch.float
+    tensors = {name: tensor.to("cpu", dtype).contiguous() for name, tensor in network.state_dict().items()}
     with atomic_path(Path(path)) as scratch:
         scratch.write_bytes(save(tensors, {KEY: json.dumps(header)}))
 
 
-def load_network(path: str | PathLike[str] | None = None) -> PilotNetwork:
-    """Read the network at `path`, or the shipped one, in evaluation mode."""
-    path = shipped_weights() if path is None else Path(path)
-    if not path.is_file():
+def load_network(path: str | PathLike[str] | None = None, kind: str = "pilot") -> PilotNetwork:
+    """The pilot network at `path`, or the shipped one, for clips ("pilot") or for streams ("stream")."""
+    return cast(PilotNetwork, read_weights(path or shipped_weights(kind), [kind]))
+
+
+def load_localizer(path: str | PathLike[str] | None = None) -> PhaseMapCNN:
+    """The phase-map CNN at `path`, or the shipped one that was trained on noise alone."""
+    return cast(PhaseMapCNN, read_weights(path or shipped_weights("localizer"), ["localizer"]))
+
+
+def read_weights(path: str | PathLike[str], kinds: list[str]) -> Network:
+    """The network in a file that must be of one of these `kinds`, in evaluation mode."""
+    if not Path(path).is_file():
         raise FileNotFoundError(f"there is no weights file at {path}")
     try:
         with safe_open(path, "pt") as file:
@@ -52,8 +63,10 @@ def load_network(path: str | PathLike[str] | None = None) -> PilotNetwork:
                     f"{path} has weights format {header['format']}, but this torchiva reads up to {FORMAT_VERSION}: "
                     "upgrade torchiva"
                 )
+            if header["kind"] not in kinds:
+                raise ValueError(f"{path} holds weights for {USES[header['kind']]}, not for {USES[kinds[0]]}")
             with torch.random.fork_rng([]):  # building the layers must not move the caller's random sequence
-                network = PilotNetwork(**header["network"])
+                network: Network = (PhaseMapCNN if "localizer" in kinds else PilotNetwork)(**header["network"])
             network.load_state_dict({name: file.get_tensor(name) for name in file.keys()})  # noqa: SIM118
     except (SafetensorError, json.JSONDecodeError, KeyError, TypeError, RuntimeError) as error:
         raise ValueError(f"{path} is damaged, or is not a torchiva weights file") from error

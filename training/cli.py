@@ -10,10 +10,10 @@ import warnings
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         prog="torchiva-train",
-        description="Train the pilot network. Run the same command again to resume.",
+        description="Train one of torchiva's networks. Run the same command again to resume.",
         epilog="example: torchiva-train speech speech=LibriSpeech out=runs/mine epochs=4",
     )
-    parser.add_argument("recipe", help="noise (needs no data), speech, or a YAML file")
+    parser.add_argument("recipe", help="noise, speech, stream, localizer, informed, or a YAML file")
     parser.add_argument("settings", nargs="*", metavar="name=value", help="changes to the recipe")
     args = parser.parse_args(argv)
     try:

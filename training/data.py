@@ -5,11 +5,14 @@ from __future__ import annotations
 from pathlib import Path
 
 import pytorch_lightning as pl
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
 
 from torchiva.array_spec import parse_array
+from torchiva.localization.cnn import PhaseMapCNN
+from torchiva.weights import Network
 
 from .bank import RoomBank, read_measured_rooms
+from .phase_maps import PhaseMaps
 from .recipe import Recipe
 from .scenes import Scenes
 from .sources import FolderSource, Source, synthetic_noise, synthetic_voice
@@ -20,16 +23,16 @@ VALIDATION_SECONDS = (8.0, 8.0)
 class SceneData(pl.LightningDataModule):
     """Every step has its own numbered batch, so a resumed run sees exactly what an unbroken one would."""
 
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, recipe: Recipe, network: Network) -> None:
         super().__init__()
-        self.recipe = recipe
+        self.recipe, self.network = recipe, network
         array = parse_array(recipe.array) if recipe.array else None
         self.measured = read_measured_rooms(Path(recipe.measured), array) if recipe.measured and array else []
         self.voices = _sources(recipe.speech, synthetic_voice)
         self.noises = _sources(recipe.noise, synthetic_noise)
         self.banks = (
-            RoomBank(Path(recipe.cache), recipe.rooms, 0, array),
-            RoomBank(Path(recipe.cache), min(recipe.rooms, 96), 1, array),
+            RoomBank(Path(recipe.cache), recipe.rooms, 0, array, recipe.longest_rt60),
+            RoomBank(Path(recipe.cache), min(recipe.rooms, 96), 1, array, recipe.longest_rt60),
         )
 
     def prepare_data(self) -> None:
@@ -62,7 +65,11 @@ class SceneData(pl.LightningDataModule):
         return self._loader(scenes, range(self.trainer.global_rank, count, replicas))
 
     def _loader(self, scenes: Scenes, indices: range) -> DataLoader:
-        return DataLoader(scenes, batch_size=None, sampler=indices, num_workers=self.recipe.workers)
+        batches: Dataset = scenes
+        if self.recipe.task == "localizer":
+            assert isinstance(self.network, PhaseMapCNN)
+            batches = PhaseMaps(scenes.bank, self.network, scenes.batch_size, scenes.seed)
+        return DataLoader(batches, batch_size=None, sampler=indices, num_workers=self.recipe.workers)
 
 
 def _sources(folder: str | None, synthetic: Source) -> tuple[Source, Source]:

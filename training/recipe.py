@@ -11,6 +11,7 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from yaml import YAMLError
 
 BUILT_IN = Path(__file__).parent / "recipes"
+KINDS = {"pilot": "pilot", "stream": "stream", "localizer": "localizer", "informed": "localizer"}  # of weights, by task
 PATH_SETTINGS = ("out", "cache", "init", "speech", "noise", "measured", "array")
 
 
@@ -18,6 +19,7 @@ PATH_SETTINGS = ("out", "cache", "init", "speech", "noise", "measured", "array")
 class Recipe:
     """See docs/training.md for what each setting does."""
 
+    task: str = "pilot"
     out: str = "runs/pilot"
     cache: str = "runs/rooms"
     seed: int = 0
@@ -27,11 +29,14 @@ class Recipe:
     measured: str | None = None
     array: str | None = None
     rooms: int = 2400
+    longest_rt60: float = 0.9
     seconds: list[float] = field(default_factory=lambda: [3.0, 7.0])
 
     init: str | None = None
     widths: list[int] = field(default_factory=lambda: [32, 48, 64, 96])
     passes: int = 3
+    resolution: float = 5.0
+    dropout: float = 0.1
 
     epochs: int = 10
     steps_per_epoch: int = 500
@@ -46,16 +51,26 @@ class Recipe:
     precision: str = "32-true"
 
     def __post_init__(self) -> None:
+        if self.task not in KINDS:
+            raise ValueError(f"task must be one of {', '.join(KINDS)}, but got {self.task}")
         counts = ("rooms", "passes", "epochs", "steps_per_epoch", "validation_batches", "batch_size", "accumulate")
         for name in (*counts, "devices", "learning_rate"):
             if not getattr(self, name) > 0:
                 raise ValueError(f"{name} must be positive, but got {getattr(self, name)}")
         if len(self.seconds) != 2 or not 0 < self.seconds[0] <= self.seconds[1]:
             raise ValueError(f"seconds must be [shortest, longest], but got {self.seconds}")
-        if len(self.widths) != 4 or min(self.widths) < 1:
-            raise ValueError(f"widths must be four positive channel counts, but got {self.widths}")
+        if len(self.widths) != (count := 2 if self.kind == "localizer" else 4) or min(self.widths) < 1:
+            raise ValueError(f"widths must be {count} positive channel counts, but got {self.widths}")
+        if not 0.12 < self.longest_rt60 <= 2:
+            raise ValueError(f"longest_rt60 must be over 0.12 and at most 2 seconds, but got {self.longest_rt60}")
+        if self.kind == "localizer" and not self.array:
+            raise ValueError("the phase-map CNN fits one array: add array=...")
         if self.measured and not self.array:
             raise ValueError("measured rooms need the array that they were measured with: add array=...")
+
+    @property
+    def kind(self) -> str:
+        return KINDS[self.task]
 
     def shareable(self) -> dict[str, Any]:
         """The settings with folders cut to their last part, so exported weights give away no private paths."""

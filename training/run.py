@@ -12,22 +12,29 @@ import torch
 from pytorch_lightning.callbacks import ModelCheckpoint, TQDMProgressBar
 from pytorch_lightning.loggers import CSVLogger
 
+from torchiva.array_spec import parse_array
+from torchiva.localization.cnn import PhaseMapCNN
 from torchiva.pilots.network import PilotNetwork
-from torchiva.weights import load_network, save_network
+from torchiva.weights import Network, read_weights, save_network, shipped_weights
 
+from .bank import SAMPLE_RATE
+from .clip_task import ClipTraining
 from .data import SceneData
-from .module import PilotTraining
+from .localizer_task import InformedTraining, LocalizerTraining
 from .recipe import Recipe
+from .stream_task import StreamTraining
 
+TASKS = {"pilot": ClipTraining, "stream": StreamTraining, "localizer": LocalizerTraining, "informed": InformedTraining}
 FREE_ON_RESUME = ("out", "cache", "workers", "accelerator")  # these do not change the result
 
 
 def train(recipe: Recipe, callbacks: list[pl.Callback] | None = None) -> Path:
     """Train, carrying on from the last finished epoch in `recipe.out`, and return the weights file."""
-    out, data = Path(recipe.out), SceneData(recipe)
-    checkpoint, weights = out / "last.ckpt", out / "pilot.safetensors"
+    out = Path(recipe.out)
+    checkpoint, weights = out / "last.ckpt", out / f"{recipe.task}.safetensors"
     torch.manual_seed(recipe.seed)
     network = _initial_network(recipe)
+    data = SceneData(recipe, network)
     saving = ModelCheckpoint(out, checkpoint.stem, enable_version_counter=False)
     trainer = pl.Trainer(
         accelerator=recipe.accelerator,
@@ -45,20 +52,27 @@ def train(recipe: Recipe, callbacks: list[pl.Callback] | None = None) -> Path:
     )
     if trainer.is_global_zero:
         _claim(out, recipe, resuming=checkpoint.exists())
-    module = PilotTraining(network, recipe.learning_rate, recipe.epochs * recipe.steps_per_epoch)
+    module = TASKS[recipe.task](network, recipe.learning_rate, recipe.epochs * recipe.steps_per_epoch)
     trainer.fit(module, data, ckpt_path=checkpoint if checkpoint.exists() else None, weights_only=True)
     if trainer.is_global_zero:
-        save_network(network, weights, recipe.shareable())
+        save_network(network, weights, recipe.kind, recipe.shareable())
     return weights
 
 
-def _initial_network(recipe: Recipe) -> PilotNetwork:
+def _initial_network(recipe: Recipe) -> Network:
+    array = parse_array(recipe.array) if recipe.array else None
     if recipe.init is None:
+        if array and recipe.kind == "localizer":
+            return PhaseMapCNN(array.positions, SAMPLE_RATE, recipe.widths, recipe.resolution, recipe.dropout)
         return PilotNetwork(tuple(recipe.widths), recipe.passes)
-    network = load_network(None if recipe.init == "shipped" else recipe.init)
+    path = shipped_weights(recipe.kind) if recipe.init == "shipped" else recipe.init
+    network = read_weights(path, ["stream", "pilot"] if recipe.kind == "stream" else [recipe.kind])
     if list(network.widths) != recipe.widths:
         raise ValueError(f"init has widths {list(network.widths)}, not {recipe.widths}: add init=null to start afresh")
-    network.passes = recipe.passes
+    if isinstance(network, PilotNetwork):
+        network.passes = recipe.passes
+    elif array:
+        network.require(array, SAMPLE_RATE)
     return network
 
 
@@ -66,7 +80,7 @@ def _claim(out: Path, recipe: Recipe, resuming: bool) -> None:
     """Record the settings in `out`, and refuse to continue or overwrite a run that had other ones."""
     record = out / "recipe.json"
     settings = {name: value for name, value in asdict(recipe).items() if name not in FREE_ON_RESUME}
-    if resuming or (out / "pilot.safetensors").exists():
+    if resuming or (out / f"{recipe.task}.safetensors").exists():
         earlier = json.loads(record.read_text()) if record.exists() else {}
         if changed := [name for name, value in settings.items() if earlier.get(name) != value]:
             raise ValueError(f"{out} holds a run with another {', '.join(changed)}: choose a new folder with out=...")

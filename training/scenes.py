@@ -11,7 +11,7 @@ from scipy.fft import next_fast_len
 from torch import Tensor
 from torch.utils.data import Dataset, default_collate
 
-from torchiva.geometry import MicArray, unit_vector
+from torchiva.geometry import MicArray, angle_between, unit_vector
 from torchiva.simulation.noise import diffuse_noise, white_noise
 
 from .bank import SAMPLE_RATE, Responses, RoomBank
@@ -61,10 +61,10 @@ class Scenes(Dataset[Example]):
         return self.bank.draw(turn, rng)
 
     def _example(self, room: Responses, samples: int, rng: np.random.Generator) -> Example:
-        order = rng.permutation(len(room.positions))
+        order = np.arange(len(room.positions)) if self.bank.array else rng.permutation(len(room.positions))
         positions, taps = room.positions[order], room.taps[:, order]
         place = int(rng.integers(len(taps)))
-        azimuth = room.angles[place, 0] + float(np.clip(rng.normal(0, 4), -10, 10))
+        azimuth = room.angles[place, 0] + float(rng.normal(0, 3) if rng.random() < 0.6 else rng.uniform(-12, 12))
         elevation = (room.angles[place, 1] + rng.normal(0, 5)) * (rng.random() < 0.15)
         aims = torch.stack([room.angles[place], torch.stack([azimuth, elevation])])
         others = rng.permutation(np.flatnonzero(_gaps(positions, room.angles, aims).amin(-1) >= MIN_GAP)).tolist()
@@ -119,7 +119,7 @@ def _gaps(positions: Tensor, angles: Tensor, aims: Tensor) -> Tensor:
     """Degrees (place, aim) that the array can tell apart: along the axis for a line, else in azimuth."""
     _, extents, axes = torch.linalg.svd(positions - positions.mean(0))
     if extents[1] > 0.15 * extents[0]:
-        return ((angles[:, None, 0] - aims[:, 0] + 180) % 360 - 180).abs()
+        return angle_between(angles[:, None, 0], aims[:, 0])
     cosines, aimed = (unit_vector(*pairs.T) @ axes[0] for pairs in (angles, aims))
     return (cosines[:, None] - aimed).abs().rad2deg() * 1.2
 

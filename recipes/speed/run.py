@@ -15,7 +15,7 @@ import soundfile
 import torch
 
 import torchiva
-from recipes.common import RATE, demo_talkers, machine, report, table
+from recipes.common import ONE_THREAD, RATE, demo_talkers, machine, report, table
 from torchiva.metrics import si_sdr
 from torchiva.simulation import Room, Scene, render
 
@@ -25,7 +25,6 @@ SHORT, LONG = torchiva.STFT(512, 256), torchiva.STFT(2048, 512)
 # task, microphones, seconds, transform, iterations
 JOBS = [(task, 4, 10, stft, 20) for task in ("AuxIVA", "AuxIVE") for stft in (SHORT, LONG)]
 JOBS += [("AuxIVA", mics, seconds, SHORT, 10) for mics, seconds in ((2, 10), (8, 10), (16, 3), (4, 1), (4, 60))]
-ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
 
 
 def make_scene(mics: int, seconds: float) -> tuple[torchiva.MicArray, Scene]:

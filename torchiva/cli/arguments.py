@@ -46,6 +46,24 @@ def build_parser() -> argparse.ArgumentParser:
     _add_extraction(batch, needs_azimuth=False)
     batch.add_argument("--batch-size", type=int, metavar="FILES", help="default: to suit the files and the device")
 
+    stream = command("stream", "extract live, from raw samples on standard input to standard output")
+    _add_array(stream)
+    _add_direction(stream, needs_azimuth=True)
+    stream.add_argument("--rate", type=int, required=True, help="in hertz, both in and out")
+    stream.add_argument(
+        "--format", choices=("s16", "s32", "f32"), default="s16", help="little-endian, both in and out (default: s16)"
+    )
+    stream.add_argument("--input-channels", type=int, metavar="COUNT", help="default: as many as the array records")
+    stream.add_argument("--latency", type=float, default=32.0, metavar="MS", help="4 to 2000 (default: 32)")
+    stream.add_argument("--weights", type=Path, help="a file from torchiva-train stream (default: the shipped weights)")
+
+    locate = command("locate", "find the talkers' directions")
+    _add_inputs(locate)
+    _add_array(locate)
+    locate.add_argument("--sources", type=int, metavar="COUNT", help="default: count them")
+    locate.add_argument("--json", action="store_true", help="print JSON in place of a table")
+    locate.add_argument("--plot", type=Path, metavar="IMAGE", help="draw direction over time, as .png, .svg or .pdf")
+
     check = command("check", "test a recording against its array")
     _add_inputs(check)
     _add_array(check)
@@ -66,7 +84,7 @@ def _add_array(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--channels", type=_channels, help="each microphone's channel, from 1, such as 2-5 or 1,3,2,4")
 
 
-def _add_extraction(parser: argparse.ArgumentParser, needs_azimuth: bool) -> None:
+def _add_direction(parser: argparse.ArgumentParser, needs_azimuth: bool) -> None:
     parser.add_argument(
         "--azimuth",
         type=_degrees(360),
@@ -74,6 +92,10 @@ def _add_extraction(parser: argparse.ArgumentParser, needs_azimuth: bool) -> Non
         help="degrees anticlockwise from +x; a line's broadside is 90",
     )
     parser.add_argument("--elevation", type=_degrees(90), default=0.0, help="degrees above the x-y plane (default: 0)")
+
+
+def _add_extraction(parser: argparse.ArgumentParser, needs_azimuth: bool) -> None:
+    _add_direction(parser, needs_azimuth)
     parser.add_argument("--weights", type=Path, help="a file from torchiva-train (default: the shipped weights)")
     parser.add_argument("--device", help="such as cpu or cuda:1 (default: a GPU if there is one)")
 

@@ -50,9 +50,13 @@ class Clip:
     def is_long(self) -> bool:
         return self.frames > WHOLE_SECONDS * self.sample_rate
 
+    @property
+    def piece_count(self) -> int:
+        return math.ceil(self.frames / (PIECE_SECONDS * self.sample_rate)) if self.is_long else 1
+
     def pieces(self) -> Iterator[Tensor]:
         """The clip as (mic, time): whole or, if it is long, in equal pieces that share `overlap` samples."""
-        count = math.ceil(self.frames / (PIECE_SECONDS * self.sample_rate)) if self.is_long else 1
+        count = self.piece_count
         with Recording(self.inputs) as recording:
             recording.skip(self.first)
             piece = torch.empty(len(self.channels), 0)

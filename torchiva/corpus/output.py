@@ -52,8 +52,7 @@ def write_output(job: Job, clip: Clip, pieces: Iterable[Piece], fingerprint: str
         assert tail is not None
         writer.write(tail)
         reasons = health.faults()
-        if health.usable_count() < 2:
-            raise ValueError(f"{'; '.join(reasons)}: a direction cannot be told from the one channel that is left")
+        health.require_direction()
         if clearest[0] < PRESENT:
             reasons.append(f"nobody seems to speak from {job.azimuth:g} degrees, so the output is turned down")
         outcome = Outcome("doubtful" if reasons else "ok", reasons, *clearest, writer.peak)

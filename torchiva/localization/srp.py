@@ -6,14 +6,14 @@ import torch
 from torch import Tensor, nn
 
 from torchiva.checks import Lengths, check_array, check_sample_rate, flatten_waveform, full_precision, inside
-from torchiva.geometry import MicArray, steering_vectors, unit_vector
+from torchiva.geometry import MicArray, angle_between, steering_vectors, unit_vector
+from torchiva.localization.grid import azimuth_grid, check_source_count, peaks
 from torchiva.primitives import covariance, power, to_planes
 from torchiva.stft import STFT
 
 BAND = (300.0, 7000.0)  # hertz
 ELEVATIONS = (0.0, 20.0, 35.0, 50.0, 65.0)  # searched unless the array is a line
 SHARPNESS = 12.0  # of the posterior, on responses scaled to a range of 1
-PEAK_GAP = 15.0  # degrees between talkers that `locate` returns
 SEARCH = 20  # degrees on each side that `refine_azimuth` covers
 
 
@@ -33,13 +33,9 @@ class SRPPHAT(nn.Module):
     ) -> None:
         super().__init__()
         self.array, self.sample_rate = check_array(array), check_sample_rate(sample_rate)
-        if not 0.1 <= resolution <= 90:
-            raise ValueError(f"expected a resolution of 0.1 to 90 degrees, but got {resolution}")
         hop = round(0.032 * sample_rate)
         self.stft = stft or STFT(2 * hop, hop)
-        self.azimuths = torch.arange(0, 360, resolution, dtype=torch.float32)
-        if array.is_line:
-            self.azimuths = self.azimuths[self.azimuths <= 180] + array.axis_azimuth
+        self.azimuths = azimuth_grid(array, resolution)
 
     def forward(self, waveform: Tensor, lengths: Lengths = None) -> Tensor:
         """The posterior (..., direction, frame) of `waveform` (..., channel, time). Each frame sums to 1."""
@@ -50,18 +46,16 @@ class SRPPHAT(nn.Module):
 
     def locate(self, waveform: Tensor, n_sources: int = 1, lengths: Lengths = None) -> Tensor:
         """The azimuths (..., n_sources) that most frames point to, best first."""
-        if not 1 <= n_sources <= 6:
-            raise ValueError(f"expected 1 to 6 sources, but got {n_sources}")
+        return peaks(self.votes(waveform, lengths), self.azimuths, check_source_count(n_sources)) % 360
+
+    def votes(self, waveform: Tensor, lengths: Lengths = None) -> Tensor:
+        """(..., direction): each frame votes for its best direction, and clearer frames count for more."""
         response, valid = self._response(waveform, lengths)
         clarity = (response.amax(1, keepdim=True) - response.mean(1, keepdim=True)) * valid
         azimuths = self.azimuths.to(response)
-        gaps = ((azimuths[:, None] - azimuths + 180) % 360 - 180).abs()
-        winners = (response == response.amax(1, keepdim=True)) * clarity.square()
-        votes, found = (winners.sum(-1)[:, None] * (-((gaps / 5) ** 2)).exp()).sum(-1), []
-        for _ in range(n_sources):
-            found.append(votes.argmax(-1))
-            votes = votes.where(gaps[found[-1]] > PEAK_GAP, -1)
-        return azimuths[torch.stack(found, -1)].reshape(*waveform.shape[:-2], n_sources)
+        winners = ((response == response.amax(1, keepdim=True)) * clarity.square()).sum(-1)
+        votes = (winners[:, None] * (-((angle_between(azimuths[:, None], azimuths) / 5) ** 2)).exp()).sum(-1)
+        return votes.reshape(*waveform.shape[:-2], len(azimuths))
 
     def _response(self, waveform: Tensor, lengths: Lengths) -> tuple[Tensor, Tensor]:
         """Mean coherence (batch, direction, frame) at the best elevation, and which frames (batch, 1, frame) count."""

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from torchiva.geometry import angle_between
 from torchiva.stft import STFT
 
 
@@ -27,7 +28,7 @@ def region_activity(posterior: Tensor, azimuths: Tensor, azimuth: float | Tensor
 
     `posterior` is (..., direction, frame) over `azimuths` (direction,). The nearest direction always counts.
     """
-    gap = ((azimuths - torch.as_tensor(azimuth, device=azimuths.device)[..., None] + 180) % 360 - 180).abs()
+    gap = angle_between(azimuths, torch.as_tensor(azimuth, device=azimuths.device)[..., None])
     region = gap <= gap.amin(-1, keepdim=True).clamp_min(width)
     return (posterior * region[..., None]).sum(-2).clamp_max(1)
 

@@ -5,41 +5,16 @@ Hidden tensors are (batch, band, frame, channel), the order in which convolution
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from torchiva.pilots.bands import BANDS
+from torchiva.pilots.bands import BANDS, spread_over_bins
 from torchiva.pilots.features import BAND_FEATURES, CELL_FEATURES, FEEDBACK_FEATURES
+from torchiva.pilots.timeline import Timeline
 
 STRIDES = (4, 4, 8)  # 128 bands to 32, to 8, to 1
-
-
-class Timeline:
-    """All that the blocks know of time.
-
-    Args:
-        valid: (batch, 1, 1, frame), 1 inside each item's length, or None if all are whole.
-        attention: (batch, 1, band, frame), weights that sum to 1 over frames.
-    """
-
-    def __init__(self, valid: Tensor | None, attention: Tensor) -> None:
-        self.valid, self.attention = valid, attention
-
-    def masked(self, hidden: Tensor) -> Tensor:
-        return hidden if self.valid is None else hidden * self.valid.mT.to(hidden.dtype)
-
-    def mean(self, hidden: Tensor) -> Tensor:
-        """(batch, band, frame, channel) to (batch, band, 1, channel), at any number of bands."""
-        weights = self.attention[:, 0].unflatten(1, (hidden.shape[1], -1)).mean(2, keepdim=True)
-        return weights.to(hidden.dtype) @ hidden
-
-    def peak(self, logits: Tensor) -> Tensor:
-        """A soft maximum of (batch, 1, frame, 1), so that a short turn in a long clip still counts: (batch,)."""
-        logits = logits.flatten(1).to(self.attention.dtype)
-        scores = logits if self.valid is None else logits.where(self.valid.flatten(1) > 0, -torch.inf)
-        return (scores.softmax(-1) * logits).sum(-1)
 
 
 class Conv(nn.Conv2d):
@@ -59,7 +34,7 @@ class Block(nn.Module):
 
     def forward(self, hidden: Tensor, timeline: Timeline) -> Tensor:
         active = timeline.masked(hidden.relu())
-        update = hidden + self.local(active)
+        update = hidden + timeline.convolve(self.local, active)
         return update if self.pooled is None else update.add_(self.pooled(timeline.mean(active)))
 
 
@@ -73,12 +48,18 @@ class Prediction(NamedTuple):
     memory: list[Tensor]
 
 
+def blend(gains: Tensor, output: Tensor, mixture: Tensor) -> Tensor:
+    """The pilot (batch, freq, frame) that a prediction's `gains` make of the last output and the remainder."""
+    keep, restore = spread_over_bins(gains, output.shape[1]).unbind(1)
+    return output * keep + (mixture - output) * restore
+
+
 class PilotNetwork(nn.Module):
     """Marks the cells that belong to the talker in a given direction.
 
     Args:
         widths: Channels at 128, 32, 8 and 1 bands.
-        passes: How many times the network and the separator take turns.
+        passes: How many times the network and the separator take turns over a clip. In a stream, once a block.
     """
 
     def __init__(self, widths: tuple[int, ...] = (32, 48, 64, 96), passes: int = 3) -> None:
@@ -124,6 +105,9 @@ class PilotNetwork(nn.Module):
         outputs = self.head(hidden.relu()).to(timeline.attention.dtype)
         confidence = 2 * timeline.masked(outputs[..., 2:])[..., 0].tanh()
         return Prediction(outputs[..., :2].movedim(-1, 1).sigmoid(), confidence, presence, memory)
+
+    def settings(self) -> dict[str, Any]:
+        return {"widths": self.widths, "passes": self.passes}
 
     def _input(self, features: Tensor) -> Tensor:
         return features.to(self.head.weight.dtype).movedim(1, -1)

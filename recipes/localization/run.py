@@ -1,0 +1,110 @@
+"""The localizers beside pyroomacoustics' SRP-PHAT, MUSIC and NormMUSIC, on the same clips."""
+
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pyroomacoustics as pra
+import torch
+from scipy.optimize import linear_sum_assignment
+
+from recipes.common import RATE, report, speech_parser, table
+from recipes.localization import clips
+from torchiva import SRPPHAT, STFT, Localizer
+from torchiva.geometry import angle_between
+from torchiva.localization.grid import azimuth_grid, peaks
+from torchiva.weights import load_localizer
+
+
+def peer(name: str, resolution: float, clip: clips.Clip) -> torch.Tensor:
+    grid = azimuth_grid(clip.array, resolution).deg2rad().numpy()
+    method = pra.doa.algorithms[name](
+        clip.array.positions.numpy().T, RATE, 512, num_src=len(clip.azimuths), azimuth=grid
+    )
+    method.locate_sources(STFT(512, 256)(clip.waveform).numpy(), freq_range=[300, 7000])
+    return torch.tensor(np.degrees(method.azimuth_recon))
+
+
+def peers(resolution: float) -> dict:
+    return {f"pyroomacoustics {name}": partial(peer, name, resolution) for name in ("SRP", "MUSIC", "NormMUSIC")}
+
+
+def errors(found: torch.Tensor, clip: clips.Clip) -> torch.Tensor:
+    """Each talker's error in degrees, under the best pairing. One that is left unpaired has 180."""
+    gaps = angle_between(torch.tensor(clip.azimuths)[:, None].float(), found.float())
+    paired = gaps[linear_sum_assignment(gaps.clamp_max(20))]
+    return torch.nn.functional.pad(paired, (0, len(gaps) - len(paired)), value=180)
+
+
+def cnn_tables(blocks: list[clips.Clip]) -> list[str]:
+    network, rows = load_localizer(), []
+
+    def posterior(clip: clips.Clip) -> torch.Tensor:
+        return network(network.stft(clip.waveform))
+
+    for name, method in {
+        "`PhaseMapCNN`": lambda c: peaks(posterior(c).mean(1), network.azimuths, 2),
+        **peers(5),
+    }.items():
+        found = torch.cat([errors(method(clip), clip) for clip in blocks])
+        rows.append([name, f"{(found <= 5.01).float().mean():.1%}", f"{found.median():.0f}"])
+    best = [angle_between(network.azimuths[posterior(c).argmax(0), None], torch.tensor(c.azimuths)) for c in blocks]
+    return [
+        table(["Method", "Talkers within 5 degrees", "Median error (degrees)"], rows),
+        f"In single frames, the CNN's likeliest direction is within 5 degrees of a talker in "
+        f"{(torch.cat(best).amin(1) <= 5).float().mean():.1%}.",
+    ]
+
+
+def counted_rightly(clip: clips.Clip) -> bool:
+    return len(Localizer(clip.array).locate(clip.waveform)) == len(clip.azimuths)
+
+
+def any_array_tables(suites: dict[str, list[clips.Clip]]) -> list[str]:
+    methods = {
+        "`Localizer`": lambda clip: Localizer(clip.array).locate(clip.waveform, len(clip.azimuths)),
+        "`SRPPHAT`": lambda clip: SRPPHAT(clip.array, resolution=2).locate(clip.waveform, len(clip.azimuths)),
+        **peers(2),
+    }
+    rows = [
+        [name, *(int(sum((errors(method(clip), clip) > 10).sum() for clip in suite)) for suite in suites.values())]
+        for name, method in methods.items()
+    ]
+    header = [f"{name} ({sum(len(clip.azimuths) for clip in suite)} talkers)" for name, suite in suites.items()]
+    right = [f"{name.lower()}, {sum(map(counted_rightly, suite))} of {len(suite)}" for name, suite in suites.items()]
+    return [
+        table(["Method", *header], rows),
+        f"Clips in which `Localizer` counts the talkers rightly: {'; '.join(right)}.",
+    ]
+
+
+if __name__ == "__main__":
+    parser = speech_parser(__doc__)
+    parser.add_argument("--rirs", type=Path, help="the REVERB 2014 responses, as *AnglA.wav and *AnglB.wav")
+    parser.add_argument("--recordings", type=Path, help="the ReSpeaker recordings of Multi_SSL, as NAME_180_225.wav")
+    args, rng = parser.parse_args(), np.random.default_rng(0)
+    torch.set_grad_enabled(False)
+    blocks, suites = (
+        list(clips.line_blocks(args.speech, 30, rng)),
+        {"Random arrays": list(clips.random_arrays(args.speech, 90, rng))},
+    )
+    if args.rirs:
+        suites["Measured rooms"] = list(clips.measured_rooms(args.speech, args.rirs, rng))
+    if args.recordings:
+        suites["Real board"] = list(clips.recordings(args.recordings))
+    report(
+        __file__,
+        "# Localization",
+        "`python -m recipes.localization.run SPEECH --rirs FOLDER --recordings FOLDER`, with LibriSpeech speakers that "
+        "no network has heard. Simulated rooms have an RT60 of 0.2 to 0.6 s. The peers search the horizontal plane, "
+        "on the same grid and band (300 to 7000 Hz) as ours.",
+        "## The noise-trained CNN",
+        f"{len(blocks)} blocks of 0.8 s in 30 new rooms, in which both of two talkers speak, at least 25 degrees apart "
+        "and on the 5 degree grid, at 30 dB SNR. The published figure is about 98 %.",
+        *cnn_tables(blocks),
+        "## Any array",
+        "Talkers missed by over 10 degrees, when their number is given. Random arrays have 4 to 8 microphones and 1 to "
+        "3 talkers at least 30 degrees apart, for 6 s at 15 to 30 dB SNR. Unless the array is a line, half the rooms "
+        "have talkers raised by up to 45 degrees.",
+        *any_array_tables(suites),
+    )

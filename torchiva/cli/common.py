@@ -1,0 +1,38 @@
+"""What the commands on one recording share."""
+
+from __future__ import annotations
+
+import sys
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import TypeVar
+
+from tqdm import tqdm
+
+from torchiva.corpus.job import Clip
+from torchiva.primitives import unfused
+
+FUSE_FROM = 4_000_000  # samples times channels, from which the fused kernels repay the time that they take to load
+
+Item = TypeVar("Item")
+
+
+def warn(*messages: str) -> None:
+    for message in messages:
+        print(f"torchiva: warning: {message}", file=sys.stderr)
+
+
+def refuse_overwriting(output: Path, args: Namespace) -> None:
+    for source in filter(None, (*args.inputs, args.array and Path(args.array), getattr(args, "weights", None))):
+        if source.exists() and output.exists() and output.samefile(source):
+            raise ValueError(f"the output {output} is also an input: choose another name")
+
+
+def kernels_for(clip: Clip) -> AbstractContextManager[None]:
+    return unfused() if clip.frames * len(clip.channels) < FUSE_FROM else nullcontext()
+
+
+def with_progress(pieces: Iterator[Item], clip: Clip) -> Iterator[Item]:
+    yield from tqdm(pieces, total=clip.piece_count, unit="piece", leave=False, disable=not clip.is_long or None)

@@ -1,0 +1,36 @@
+"""Filters with several taps in each bin, applied in the time domain, where they need little delay."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+
+def kernel_spectrum(filters: Tensor, lookahead: int, size: int) -> Tensor:
+    """Join the taps into one impulse response for each microphone, and return its transform of length `size`.
+
+    Args:
+        filters: Complex (batch, freq, tap, mic) on an STFT whose frames overlap by half, the newest tap first.
+        lookahead: Samples of the future that the response may use, up to one hop. Its output is this late.
+
+    Returns:
+        (batch, mic, size // 2 + 1).
+    """
+    hop = filters.shape[1] - 1
+    lags = torch.fft.irfft(filters.permute(0, 3, 2, 1))
+    rise, fall = torch.hann_window(2 * hop, dtype=lags.dtype, device=lags.device).view(2, hop)
+    future, past = (lags[..., hop:] * rise).flatten(-2), (lags[..., :hop] * fall).flatten(-2)
+    kernel = pad(future, (0, hop)) + pad(past, (hop, 0))
+    if lookahead < hop:
+        onset = torch.linspace(0, 2, lookahead, dtype=lags.dtype, device=lags.device).clamp_max(1)
+        kernel = kernel[..., hop - lookahead :] * pad(onset, (0, past.shape[-1]), value=1)
+    return torch.fft.rfft(kernel, size)
+
+
+def convolve_newest(samples: Tensor, spectra: Tensor, count: int) -> Tensor:
+    """The last `count` outputs (batch, kernel, count) of `spectra` (batch, kernel, mic, size // 2 + 1).
+
+    `samples` are the newest (batch, mic, size). This is overlap-save, summed over the microphones.
+    """
+    return torch.fft.irfft((torch.fft.rfft(samples)[:, None] * spectra).sum(2))[..., -count:]

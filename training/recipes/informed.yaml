@@ -1,0 +1,15 @@
+# Fine-tune the phase-map CNN through online SIVA, on a folder of speech: add speech=FOLDER.
+task: informed
+out: runs/informed
+speech: ???
+array: linear:4:0.08
+rooms: 240
+longest_rt60: 0.25
+init: shipped
+widths: [32, 256]
+epochs: 4
+steps_per_epoch: 50
+validation_batches: 24
+seconds: [4, 6]
+batch_size: 6
+learning_rate: 0.002
