@@ -11,10 +11,10 @@ import torchiva
 ROOT = Path(__file__).parent.parent
 # A module may import from its own row, and from those above it.
 LAYERS = [
-    "tables files array_table array_files geometry array_spec checks channels stft fir pcm primitives",
+    "tables files array_table array_files constants geometry array_spec checks channels stft fir pcm primitives",
     "bss",
     "localization pilots metrics audio diagnosis weights",
-    "refinement tracker live_filter stream extractor localizer informed simulation",
+    "refinement tracker live_filter stream extractor localizer separator dereverberation informed simulation",
     "corpus plots training",
     "cli __main__ __init__",
 ]

@@ -6,14 +6,18 @@ import pytest
 import torch
 from support import LINE, RATE, error, gain, plane_wave, voices
 
-from torchiva import CIVA, IVA, SIVA, STFT, AuxIVA, AuxIVE, MicArray, Online, pilots
+from torchiva import CIVA, FIVE, IVA, NMF, SIVA, STFT, AuxIVA, AuxIVE, MicArray, Online, pilots
 from torchiva.metrics import distortion_index, sir_gain
 
 TRANSFORM = STFT(512, 256)
 RULES = {
     "AuxIVA": AuxIVA(10),
     "OverIVA": AuxIVA(10, n_sources=2),
+    "IP2": AuxIVA(5, update="ip2"),
+    "ISS": AuxIVA(10, update="iss"),
+    "ILRMA": AuxIVA(10, source_model=NMF()),
     "AuxIVE": AuxIVE(10),
+    "FIVE": FIVE(5),
     "IVA": IVA(60),
     "SIVA": SIVA(n_iter=30),
     "CIVA": CIVA(n_iter=30),
@@ -46,7 +50,9 @@ class Method:
         return TRANSFORM.inverse(self(TRANSFORM(waveform), *args, **settings), waveform.shape[-1]).cpu()
 
 
-@pytest.fixture(params=[(name, online) for online in (False, True) for name in RULES], ids=str)
+@pytest.fixture(
+    params=[(name, online) for online in (False, True) for name in RULES if not (online and name in ("IP2", "ILRMA"))], ids=str
+)
 def method(request, device):
     return Method(*request.param, device)
 
@@ -77,7 +83,8 @@ def with_gradient(method, waveform):
 
 
 def test_separates(method, scene, activity):
-    rule = AuxIVA(n_sources=2) if method.name == "OverIVA" else type(RULES[method.name])()
+    rule = copy.copy(RULES[method.name])
+    rule.n_iter = type(rule)().n_iter
     method.module = Online(rule) if method.online else rule
     channels = [0, 1] if method.name == "IVA" else [0, 1, 2, 3]  # with spare outputs, blind IVA splits each talker
     result = method.analyze(TRANSFORM(scene.mixture[channels]), activity)
@@ -137,7 +144,7 @@ def test_one_source_passes_undamaged(method):
     source = TRANSFORM(voices(2)[0])
     x = LINE.steering(TRANSFORM.frequencies(RATE, source), 60).T[..., None] * source
     outputs = method(x)
-    if method.name == "AuxIVE" or (method.name == "AuxIVA" and not method.online):
+    if method.name in ("AuxIVE", "FIVE") or (method.name in ("AuxIVA", "IP2", "ILRMA") and not method.online):
         assert error(outputs[0], source) < 0.05
     else:  # these rules leave part of a lone source in their spare outputs
         assert error(outputs.sum(0), source) < 0.05
@@ -228,6 +235,11 @@ X = torch.ones(3, 9, 100, dtype=torch.complex64)
         (lambda: AuxIVE()(X, lengths=torch.tensor(0.5)), "whole numbers"),
         (lambda: AuxIVE(reference=3)(X), "only 3"),
         (lambda: AuxIVA(source_model="cauchy"), "'laplace', 'gauss' or a callable"),
+        (lambda: AuxIVA(source_model=torch.sum)(X), r"must map \(1, 3, 9, 100\)"),
+        (lambda: AuxIVA(update="fast"), "'ip', 'ip2', 'iss'"),
+        (lambda: AuxIVA(n_sources=2, update="iss")(X), "use ip or ip2"),
+        (lambda: Online(AuxIVA(source_model=NMF()))(X), "cannot run online"),
+        (lambda: Online(AuxIVA(update="ip2"))(X), "cannot run online"),
         (lambda: IVA()(X, pilot=torch.ones(1, 1, 100)), "use SIVA"),
         (lambda: SIVA()(X), "needs a pilot"),
         (lambda: SIVA(beta=0.5, gamma=1), "not both"),

@@ -9,9 +9,12 @@ if TYPE_CHECKING:
     from torchiva.bss.auxiva import AuxIVA
     from torchiva.bss.auxive import AuxIVE
     from torchiva.bss.civa import CIVA
+    from torchiva.bss.five import FIVE
     from torchiva.bss.iva import IVA
+    from torchiva.bss.nmf import NMF
     from torchiva.bss.online import Online
     from torchiva.bss.siva import SIVA
+    from torchiva.bss.wpe import WPE
     from torchiva.corpus.runner import extract_corpus
     from torchiva.extractor import Extractor
     from torchiva.geometry import MicArray
@@ -19,15 +22,19 @@ if TYPE_CHECKING:
     from torchiva.localization.cnn import PhaseMapCNN
     from torchiva.localization.srp import SRPPHAT
     from torchiva.localizer import Localizer
+    from torchiva.separator import Separator
     from torchiva.stft import STFT
 
 __version__ = "0.2.0"
 __all__ = [
     "CIVA",
+    "FIVE",
     "IVA",
+    "NMF",
     "SIVA",
     "SRPPHAT",
     "STFT",
+    "WPE",
     "AuxIVA",
     "AuxIVE",
     "Extractor",
@@ -36,6 +43,7 @@ __all__ = [
     "MicArray",
     "Online",
     "PhaseMapCNN",
+    "Separator",
     "extract_corpus",
 ]
 
@@ -45,15 +53,19 @@ _HOMES = {
     "AuxIVE": "bss.auxive",
     "CIVA": "bss.civa",
     "Extractor": "extractor",
+    "FIVE": "bss.five",
     "IVA": "bss.iva",
     "InformedIVA": "informed",
     "Localizer": "localizer",
     "MicArray": "geometry",
+    "NMF": "bss.nmf",
     "Online": "bss.online",
     "PhaseMapCNN": "localization.cnn",
     "SIVA": "bss.siva",
     "SRPPHAT": "localization.srp",
     "STFT": "stft",
+    "Separator": "separator",
+    "WPE": "bss.wpe",
     "extract_corpus": "corpus.runner",
 }
 

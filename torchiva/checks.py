@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from torchiva.constants import constant, is_tracing, on_device
 from torchiva.geometry import MicArray
 
 Lengths = Tensor | Sequence[int] | int | None
@@ -21,9 +22,7 @@ def full_precision(like: Tensor) -> torch.autocast:
 
 def is_readable(tensor: Tensor) -> bool:
     """Whether values can be brought to the host, which they cannot be while a graph is traced or captured."""
-    if torch.compiler.is_compiling() or tensor.is_meta:
-        return False
-    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+    return not (is_tracing(tensor) or tensor.is_meta)
 
 
 def require_finite(tensor: Tensor, name: str) -> None:
@@ -61,7 +60,7 @@ def flatten_waveform(waveform: Tensor, array: MicArray, lengths: Lengths) -> tup
             f"but got {tuple(waveform.shape)}" + (": put time last" if swapped else "")
         )
     if channels != list(range(waveform.shape[-2])):
-        waveform = waveform[..., channels, :]
+        waveform = waveform.index_select(-2, constant(waveform, tuple(channels), torch.long))
     flat, ends = flatten_batch(waveform.to(torch.promote_types(waveform.dtype, torch.float32)), 2, lengths)
     require_finite(flat, "the waveform")
     return flat, ends
@@ -73,7 +72,7 @@ def flatten_batch(tensor: Tensor, axes: int, lengths: Lengths) -> tuple[Tensor, 
     flat = tensor.reshape(batch.numel(), *tensor.shape[-axes:])
     if lengths is None:
         return flat, None
-    ends = torch.as_tensor(lengths, device=tensor.device)
+    ends = lengths.to(tensor.device) if isinstance(lengths, Tensor) else torch.as_tensor(lengths, device=tensor.device)
     if ends.is_floating_point() or ends.dtype == torch.bool:
         raise TypeError(f"expected lengths as whole numbers, but got {ends.dtype}")
     ends = for_each_item(ends, batch, "lengths").long()
@@ -84,7 +83,7 @@ def flatten_batch(tensor: Tensor, axes: int, lengths: Lengths) -> tuple[Tensor, 
 
 def flatten_angle(angle: float | Tensor, batch: torch.Size, like: Tensor, name: str) -> Tensor:
     """Degrees, as a float or with the batch shape, to (batch,) with the precision and device of `like`."""
-    degrees = torch.as_tensor(angle, dtype=like.dtype, device=like.device)
+    degrees = on_device(angle, like)
     require_finite(degrees, name)
     if name == "elevation" and is_readable(degrees) and (degrees.abs() > 90).any():
         raise ValueError(f"expected an elevation of -90 to 90 degrees, but got {angle}")

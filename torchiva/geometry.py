@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from torchiva.array_files import PRESETS, read_description
+from torchiva.constants import constant, on_device
 
 SPEED_OF_SOUND = 343.0  # metres a second
 MIN_SPACING = 1e-3  # metres
@@ -67,6 +68,11 @@ class MicArray:
         channels: For a device that records more than its microphones: the channel (from 0) that holds each one.
         channel_count: How many channels that device records. Recordings with this many are cut down to `channels`.
 
+    Attributes:
+        positions: (mic, 3) in float64. Do not change them: make another array.
+        is_line: Whether the microphones are collinear. Such an array hears only the angle from its axis.
+        axis_azimuth: For a line, the azimuth along which it lies, from 0 up to 180 degrees.
+
     >>> MicArray([[0, 0], [0.05, 0]]).positions.shape
     torch.Size([2, 3])
     """
@@ -85,6 +91,11 @@ class MicArray:
             raise ValueError("positions must be rows of 2 or 3 numbers, one row for each microphone") from error
         _check_positions(points)
         self.positions = torch.nn.functional.pad(points, (0, 3 - points.shape[1]))
+        centred = self.positions - self.positions.mean(0)
+        self._centred, extents = tuple(map(tuple, centred.tolist())), torch.linalg.svdvals(centred)
+        self.is_line = bool(extents[1] < 0.02 * extents[0])
+        x, y, _ = (self.positions[-1] - self.positions[0]).tolist()
+        self.axis_azimuth = round(math.degrees(math.atan2(y, x)), 6) % 180
         self.channels = list(range(len(points)) if channels is None else channels)
         self.channel_count = len(points) if channel_count is None else channel_count
         if len(self.channels) != len(points) or len(
@@ -122,25 +133,13 @@ class MicArray:
             raise ValueError(f"there is no preset {name!r}: choose from {', '.join(PRESETS)}")
         return cls(*PRESETS[name.lower()])
 
-    @property
-    def is_line(self) -> bool:
-        """Whether the microphones are collinear. Such an array hears only the angle from its axis."""
-        extents = np.linalg.svd((self.positions - self.positions.mean(0)).numpy(), compute_uv=False)
-        return bool(extents[1] < 0.02 * extents[0])
-
-    @property
-    def axis_azimuth(self) -> float:
-        """For a line, the azimuth along which it lies, from 0 up to 180 degrees."""
-        x, y, _ = (self.positions[-1] - self.positions[0]).tolist()
-        return round(math.degrees(math.atan2(y, x)), 6) % 180
-
     def in_front(self, azimuth: Tensor) -> Tensor:
         """A line hears a direction and its mirror image alike, so both become the one anticlockwise from its axis."""
         return self.axis_azimuth + angle_between(azimuth, self.axis_azimuth) if self.is_line else azimuth
 
     def centred(self, like: Tensor) -> Tensor:
         """The positions (batch, mic, 3) about their mean, with the batch size, precision and device of `like`."""
-        return (self.positions - self.positions.mean(0)).to(like).expand(len(like), -1, -1)
+        return constant(like, self._centred).expand(len(like), -1, -1)
 
     def channels_in(self, count: int) -> list[int] | None:
         """Which channels of a recording that has `count` hold the microphones, or None if it does not fit."""
@@ -150,9 +149,9 @@ class MicArray:
 
     def steering(self, frequencies: Tensor, azimuth: float | Tensor, elevation: float | Tensor = 0.0) -> Tensor:
         """Steering vectors (..., freq, mic) for angles (...) in degrees, at `frequencies` (freq,) in hertz."""
-        like = torch.empty(0, dtype=torch.result_type(frequencies, 1.0), device=frequencies.device)
-        angles = (torch.as_tensor(angle, dtype=like.dtype, device=like.device) for angle in (azimuth, elevation))
-        return steering_vectors(self.positions.to(like), unit_vector(*angles)[..., None, :], frequencies)[..., 0, :]
+        like = frequencies.new_empty(1, dtype=torch.result_type(frequencies, 1.0))
+        angles = (on_device(angle, like) for angle in (azimuth, elevation))
+        return steering_vectors(self.centred(like)[0], unit_vector(*angles)[..., None, :], frequencies)[..., 0, :]
 
     def __len__(self) -> int:
         return len(self.positions)

@@ -62,7 +62,10 @@ class InformedIVA(nn.Module):
 
     def pilot(self, x: Tensor, posterior: Tensor, azimuth: Tensor) -> Tensor:
         """(..., source, 1, frame), from the spectrogram, the network's `posterior` for it, and `azimuth` (...)."""
-        azimuths = self.network.azimuths.to(posterior)
-        probability = pilots.region_activity(posterior, azimuths, self.array.in_front(torch.as_tensor(azimuth)))
-        activity = (pilots.hard_activation if self.hard else pilots.soft_activation)(probability, self.threshold)
+        activation = pilots.hard_activation if self.hard else pilots.soft_activation
+        activity = activation(self.probability(posterior, azimuth), self.threshold)
         return pilots.from_activity(activity, x, len(self.array), self.all_microphones)
+
+    def probability(self, posterior: Tensor, azimuth: Tensor) -> Tensor:
+        """(..., frame), of a talker in the region of interest."""
+        return pilots.region_activity(posterior, self.network.azimuths.to(posterior), self.array.in_front(azimuth))

@@ -38,13 +38,15 @@ class RoomBank:
         size: Number of rooms.
         array: Used in every room if given. Otherwise each room has a random one.
         longest_rt60: In seconds.
+        highest: The greatest elevation of a source, in degrees.
     """
 
     def __init__(
-        self, cache: Path, size: int, seed: int, array: MicArray | None = None, longest_rt60: float = 0.9
+        self, cache: Path, size: int, seed: int, array: MicArray | None = None, longest_rt60: float = 0.9, highest: float = 55.0
     ) -> None:
         self.size, self.seed, self.array, self.longest_rt60 = size, seed, array, longest_rt60
-        self.folder = cache / hashlib.sha256(f"{seed} {array} {longest_rt60}".encode()).hexdigest()[:12]
+        self.highest = highest
+        self.folder = cache / hashlib.sha256(f"{seed} {array} {longest_rt60} {highest}".encode()).hexdigest()[:12]
 
     def build(self) -> None:
         """Simulate the rooms that are not cached yet."""
@@ -67,7 +69,7 @@ class RoomBank:
         array = self.array or random_array(MICROPHONE_COUNTS[index % len(MICROPHONE_COUNTS)], rng)
         specular = rng.random() < 0.3  # pure image method; the rest have a diffuse tail
         room = random_room(rng, (0.12, min(0.55 if specular or rng.random() < 0.4 else 2, self.longest_rt60)))
-        highest = rng.choice([15, 55], p=[0.65, 0.35])
+        highest = min(self.highest, rng.choice([15, 90], p=[0.65, 0.35]))
         places = [_random_place(room, highest, rng) for _ in range(PLACES)]
         taps = room.responses(array, [room.place(*place) for place in places], SAMPLE_RATE, None if specular else rng)
         angles = torch.tensor([(azimuth, elevation) for azimuth, _, elevation in places])

@@ -31,8 +31,8 @@ class SceneData(pl.LightningDataModule):
         self.voices = _sources(recipe.speech, synthetic_voice)
         self.noises = _sources(recipe.noise, synthetic_noise)
         self.banks = (
-            RoomBank(Path(recipe.cache), recipe.rooms, 0, array, recipe.longest_rt60),
-            RoomBank(Path(recipe.cache), min(recipe.rooms, 96), 1, array, recipe.longest_rt60),
+            RoomBank(Path(recipe.cache), recipe.rooms, 0, array, recipe.longest_rt60, recipe.highest_elevation),
+            RoomBank(Path(recipe.cache), min(recipe.rooms, 96), 1, array, recipe.longest_rt60, recipe.highest_elevation),
         )
 
     def prepare_data(self) -> None:
@@ -52,6 +52,7 @@ class SceneData(pl.LightningDataModule):
             recipe.seed,
             replicas,
             self.measured,
+            recipe.direction_error,
         )
         count = recipe.steps_per_epoch * recipe.accumulate * replicas
         first = self.trainer.global_step // recipe.steps_per_epoch * count
@@ -60,7 +61,7 @@ class SceneData(pl.LightningDataModule):
     def val_dataloader(self) -> DataLoader:
         assert self.trainer is not None
         replicas = self.trainer.world_size
-        scenes = Scenes(self.banks[1], self.voices[1], self.noises[1], 1, VALIDATION_SECONDS, seed=1)
+        scenes = Scenes(self.banks[1], self.voices[1], self.noises[1], 1, VALIDATION_SECONDS, 1, direction_error=self.recipe.direction_error)
         count = -(-self.recipe.validation_batches // replicas) * replicas
         return self._loader(scenes, range(self.trainer.global_rank, count, replicas))
 

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 from torch import Tensor
-from torch.nn.functional import binary_cross_entropy_with_logits
+from torch.nn.functional import binary_cross_entropy, binary_cross_entropy_with_logits
 
+from torchiva.checks import full_precision
 from torchiva.informed import InformedIVA
 from torchiva.localization.cnn import PhaseMapCNN
+from torchiva.pilots import oracle_activity
 
 from .bank import SAMPLE_RATE
 from .module import Training, error_db, gains
 from .phase_maps import Frames
 from .scenes import Example
+
+DOMINANCE = 30.0  # beside 1 for each dB
 
 
 class LocalizerTraining(Training):
@@ -28,6 +32,18 @@ class InformedTraining(Training):
     network: PhaseMapCNN
 
     def forward(self, batch: Example) -> tuple[Tensor, dict[str, Tensor]]:
-        """Negative SNR in dB of one causal pass, where there is a target."""
-        speech = InformedIVA(self.network.array, SAMPLE_RATE, self.network)(batch.mixture, batch.azimuth)
-        return (error_db(speech, batch.target) * batch.target.any(-1)).mean(), {"gain": gains(speech, batch)}
+        """Negative SNR in dB of one causal pass, plus the error in saying in which frames the target dominates.
+
+        The gradient through hundreds of updates is noisy, and the second term steadies it.
+        """
+        module = InformedIVA(self.network.array, SAMPLE_RATE, self.network)
+        x, target = module.stft(batch.mixture), module.stft(batch.target)
+        posterior = self.network(x)
+        with full_precision(posterior):
+            separated, _ = module.separator(x, module.pilot(x, posterior, batch.azimuth))
+            speech = module.stft.inverse(separated[:, 0], batch.target.shape[-1])
+            probability = 0.01 + 0.98 * module.probability(posterior, batch.azimuth)
+            dominant = oracle_activity(target, x[:, 0] - target)
+            loss = (error_db(speech, batch.target) * batch.target.any(-1)).mean()
+            loss = loss + DOMINANCE * binary_cross_entropy(probability, dominant)
+        return loss, {"gain": gains(speech, batch)}

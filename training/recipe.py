@@ -30,6 +30,8 @@ class Recipe:
     array: str | None = None
     rooms: int = 2400
     longest_rt60: float = 0.9
+    highest_elevation: float = 55.0
+    direction_error: float = 12.0
     seconds: list[float] = field(default_factory=lambda: [3.0, 7.0])
 
     init: str | None = None

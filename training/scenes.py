@@ -37,6 +37,7 @@ class Scenes(Dataset[Example]):
     Attributes:
         seconds: The shortest and the longest clip.
         replicas: Runs of this many indices share a length and a microphone count, so parallel processes keep pace.
+        direction_error: About the most, in degrees, by which the azimuth asked for is wrong.
     """
 
     bank: RoomBank
@@ -47,6 +48,7 @@ class Scenes(Dataset[Example]):
     seed: int
     replicas: int = 1
     measured: list[Responses] = field(default_factory=list)
+    direction_error: float = 12.0
 
     def __getitem__(self, index: int) -> Example:
         turn = index // self.replicas
@@ -64,7 +66,7 @@ class Scenes(Dataset[Example]):
         order = np.arange(len(room.positions)) if self.bank.array else rng.permutation(len(room.positions))
         positions, taps = room.positions[order], room.taps[:, order]
         place = int(rng.integers(len(taps)))
-        azimuth = room.angles[place, 0] + float(rng.normal(0, 3) if rng.random() < 0.6 else rng.uniform(-12, 12))
+        azimuth = room.angles[place, 0] + self.direction_error * (rng.normal(0, 0.25) if rng.random() < 0.6 else rng.uniform(-1, 1))
         elevation = (room.angles[place, 1] + rng.normal(0, 5)) * (rng.random() < 0.15)
         aims = torch.stack([room.angles[place], torch.stack([azimuth, elevation])])
         others = rng.permutation(np.flatnonzero(_gaps(positions, room.angles, aims).amin(-1) >= MIN_GAP)).tolist()

@@ -8,6 +8,8 @@ from torchiva.bss.block import Block
 from torchiva.bss.rule import Rule
 from torchiva.bss.source_models import SourceModel, frame_weights
 
+EIGENVECTOR_LOADING = 1000  # so that rounding errors in a covariance's empty directions do not pass for a source
+
 
 class AuxiliaryRule(Rule):
     """A rule with no step size, which solves for each filter from a weighted covariance."""

@@ -19,7 +19,7 @@ class AuxIVE(AuxiliaryRule):
 
     Args:
         n_iter: Passes over the clip.
-        source_model: "laplace", "gauss", or a callable from power to weight.
+        source_model: "laplace", "gauss", `NMF()`, or any module or function from power to weight.
         pilot_weight: The pilot's share of `r^2` (beta in thesis 5.3). The pilot's own level does not matter.
         reference: The microphone, from 0, whose scale the output takes.
 

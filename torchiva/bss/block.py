@@ -70,14 +70,14 @@ class Inputs(NamedTuple):
     steering: Tensor | None
 
 
-def check_spectrogram(x: Tensor) -> None:
+def check_spectrogram(x: Tensor, min_channels: int = 2) -> None:
     require_tensor(x, "the spectrogram")
     if x.dtype not in (torch.complex64, torch.complex128):
         raise TypeError(f"expected a complex64 or complex128 spectrogram, but got {x.dtype}")
-    if x.ndim < 3 or not 2 <= x.shape[-3] <= MAX_MICROPHONES or x.shape[-2] == 0:
+    if x.ndim < 3 or not min_channels <= x.shape[-3] <= MAX_MICROPHONES or x.shape[-2] == 0:
         raise ValueError(
-            f"expected a spectrogram of shape (..., channel, freq, frame) with 2 to {MAX_MICROPHONES} channels, "
-            f"but got {tuple(x.shape)}"
+            f"expected a spectrogram of shape (..., channel, freq, frame) with {min_channels} to {MAX_MICROPHONES} "
+            f"channels, but got {tuple(x.shape)}"
         )
 
 

@@ -26,7 +26,7 @@ class IVA(Rule):
         normalization: "gradient" divides the step by its norm over all bins (4.10). "level" divides each bin's by
             the input's running magnitude there (3.25). "none" is the plain step (3.9), on an input of unit power.
         nonholonomic: If true, `D` is the diagonal of `R` (3.24), so silent sources are not amplified. Else `D = I`.
-        source_model: "laplace", "gauss", or a callable from power to weight.
+        source_model: "laplace", "gauss", `NMF()`, or any module or function from power to weight.
         reference: The microphone, from 0, whose scale the outputs take.
     """
 

@@ -11,8 +11,8 @@ from torchiva.bss import source_models
 from torchiva.bss.block import Block, Inputs, check_spectrogram, read_inputs
 from torchiva.bss.scaling import mixing_vectors, restore_scale
 from torchiva.channels import reference_channel, usable_channels
-from torchiva.checks import Lengths, full_precision, inside
-from torchiva.primitives import apply_filters, covariance, from_planes, identity, inverse, load_diagonal, whitening
+from torchiva.checks import Lengths, flatten_batch, full_precision, inside
+from torchiva.primitives import apply_filters, covariance, identity, inverse, load_diagonal, whitening
 
 
 class Separation(NamedTuple):
@@ -33,6 +33,7 @@ class Rule(nn.Module):
     """An update rule. Calling it repeats `advance` on a whole clip; `Online` moves `advance` through time instead."""
 
     equivariant = False  # whether any invertible mix of the channels gives the same result, so they may be whitened
+    loading = 1  # of the batch loop's covariances, in units of rounding error
 
     def __init__(self, n_iter: int, source_model: str | source_models.SourceModel, reference: int) -> None:
         super().__init__()
@@ -101,17 +102,18 @@ class Rule(nn.Module):
             if self.equivariant:
                 into = whitening(load_diagonal((mixture * kept * kept.mT / mean).detach(), 1e-6, 1e-6))
                 back = inverse(into)
-            scaled = apply_filters(into * (kept * mean.rsqrt()), planes)
+            planes = apply_filters(into * (kept * mean.rsqrt()), planes)
             steering = None if steering is None else steering * usable[:, None]
             block = Block(
-                scaled, share, None if pilot is None else pilot / mean, steering, torch.finfo(share.dtype).eps
+                planes, share, None if pilot is None else pilot / mean, steering, self.loading * torch.finfo(share.dtype).eps
             )
             filters = self.initial_filters(usable, steering).to(x.dtype) @ back
             for done in range(self.n_iter):
                 block.remaining = 1 - done / self.n_iter
                 filters = self.advance(filters, block)
             filters = restore_scale(filters @ into * kept, back @ mixing_vectors(filters, block.mixture), reference)
-            sources = from_planes(apply_filters(filters, planes))
+            del block, planes  # so that the output can take their memory
+            sources = (filters @ flatten_batch(x, 3, ends)[0].transpose(1, 2)).transpose(1, 2)
         return Separation(*(part.reshape(batch + part.shape[1:]) for part in (sources, filters, reference)))
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from torchiva.primitives import identity, load_diagonal, matmul, solve
+from torchiva.primitives import identity, matmul, solve
 
 
 def mixing_vectors(filters: Tensor, mixture: Callable[[], Tensor], source: int | None = None) -> Tensor:
@@ -20,7 +20,7 @@ def mixing_vectors(filters: Tensor, mixture: Callable[[], Tensor], source: int |
     if filters.shape[-2] == filters.shape[-1]:
         return solve(filters, wanted)
     crossed = matmul(mixture(), filters.mH)
-    outputs = load_diagonal(matmul(filters, crossed), 4 * torch.finfo(filters.dtype).eps, 0)
+    outputs = matmul(filters, crossed) * (1 + 8 * torch.finfo(filters.dtype).eps * identity(filters))
     return matmul(crossed, solve(outputs, wanted))
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 
@@ -35,7 +36,7 @@ class OnlineState(NamedTuple):
         """For a stream of such planes and pilot. Until the first update, output 0 is the reference microphone."""
         batch, bins, mics = frames[0].shape[0], frames[0].shape[1], frames[0].shape[2] // 2
         zeros = frames[0].new_zeros(batch)
-        passing = zeros.new_zeros(batch, bins, sources, mics, dtype=zeros.dtype.to_complex())
+        passing = zeros.new_zeros(batch, bins, sources, mics, dtype=torch.promote_types(zeros.dtype, torch.complex64))
         passing[..., 0, reference] = 1
         gram, waiting = passing.new_zeros(batch, mics, mics), tuple(part[..., :0] for part in frames)
         return cls(passing, passing, zeros.long() + reference, {}, zeros, zeros.long(), gram, waiting)

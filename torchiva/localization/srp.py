@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from torchiva.checks import Lengths, check_array, check_sample_rate, flatten_waveform, full_precision, inside
+from torchiva.constants import constant
 from torchiva.geometry import MicArray, angle_between, steering_vectors, unit_vector
 from torchiva.localization.grid import azimuth_grid, check_source_count, peaks
 from torchiva.primitives import covariance, power, to_planes
@@ -96,6 +97,6 @@ def refine_azimuth(
 
 def _steering(array: MicArray, azimuths: Tensor, elevation: Tensor, frequencies: Tensor) -> Tensor:
     """(batch, freq, direction * rise, mic) for `azimuths` (batch, direction), from `elevation` (batch,) up."""
-    rises = azimuths.new_tensor(ELEVATIONS[:1] if array.is_line else ELEVATIONS)
+    rises = constant(azimuths, ELEVATIONS[:1] if array.is_line else ELEVATIONS)
     directions = unit_vector(azimuths[:, :, None], (elevation[:, None, None] + rises).clamp_max(90)).flatten(1, 2)
-    return steering_vectors(array.positions.to(azimuths), directions, frequencies)
+    return steering_vectors(array.centred(azimuths)[0], directions, frequencies)

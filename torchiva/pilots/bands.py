@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from torchiva.constants import kept
 from torchiva.stft import STFT
 
 HOP_SECONDS = 0.032
@@ -20,10 +21,11 @@ def pilot_stft(sample_rate: int) -> STFT:
     return STFT(2 * hop, hop)
 
 
-def band_of_bin(device: torch.device) -> Tensor:
-    """(BINS,): the band of each bin below 8 kHz."""
+@kept
+def band_of_bin(like: Tensor) -> Tensor:
+    """(BINS,): the band of each bin below 8 kHz, on the device of `like`."""
     return torch.cat(
-        [torch.arange(count * width, device=device) // width + WIDTHS.index(width) for count, width in LAYOUT]
+        [torch.arange(count * width, device=like.device) // width + WIDTHS.index(width) for count, width in LAYOUT]
     )
 
 
@@ -46,6 +48,10 @@ def spread_over_bins(values: Tensor, bins: int, oversampling: int = 1) -> Tensor
     Bins above 8 kHz follow the mean of the bands from 5 to 8 kHz.
     """
     above = values[..., -LAYOUT[-1][0] :, :].mean(-2, keepdim=True)
-    bands = torch.nn.functional.pad(band_of_bin(values.device), (0, 1), value=BANDS)
-    nearest = (torch.arange(bins, device=values.device) + oversampling // 2) // oversampling
-    return torch.cat([values, above], -2).index_select(-2, bands[nearest.clamp_max(BINS)])
+    return torch.cat([values, above], -2).index_select(-2, _nearest_bands(values, bins, oversampling))
+
+
+@kept
+def _nearest_bands(like: Tensor, bins: int, oversampling: int) -> Tensor:
+    bands = torch.nn.functional.pad(band_of_bin(like), (0, 1), value=BANDS)
+    return bands[((torch.arange(bins, device=like.device) + oversampling // 2) // oversampling).clamp_max(BINS)]

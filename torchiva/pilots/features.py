@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchiva.constants import constant
 from torchiva.geometry import diffuse_coherence, steering_vectors, unit_vector
 from torchiva.pilots.bands import BANDS, BINS, WIDTHS, band_mean, band_of_bin, fit_bins
 from torchiva.pilots.timeline import Timeline
@@ -49,7 +50,7 @@ class Aim(NamedTuple):
     @classmethod
     def of(cls, positions: Tensor, usable: Tensor, azimuth: Tensor, elevation: Tensor, bin_hertz: float) -> Aim:
         """For `positions` (batch, mic, 3), `usable` (batch, mic), and angles (batch,)."""
-        offsets, kept = azimuth.new_tensor(PROBES), usable.to(positions.dtype)
+        offsets, kept = constant(azimuth, PROBES), usable.to(positions.dtype)
         frequencies = torch.arange(BINS, dtype=positions.dtype, device=positions.device) * bin_hertz
         directions = unit_vector(azimuth[:, None] + offsets[:, 0], elevation[:, None] + offsets[:, 1])
         steering = steering_vectors(positions, directions, frequencies) * kept[:, None, None]
@@ -66,11 +67,11 @@ class Features:
     """
 
     def __init__(self, planes: Tensor, usable: Tensor, timeline: Timeline) -> None:
-        self.planes, self.timeline, self.bands = fit_bins(planes), timeline, band_of_bin(planes.device)
+        self.planes, self.timeline, self.bands = fit_bins(planes), timeline, band_of_bin(planes)
         self.count = usable.sum(-1).to(planes.dtype)[:, None, None, None]
         self.chance = 0.6 * (self.count - 1).clamp_min(1).log()
         mean = band_mean(self.planes.square().sum(2))[:, None]
-        self.level, self.total = mean / self.count + FLOOR, mean * mean.new_tensor(WIDTHS)[:, None] + FLOOR
+        self.level, self.total = mean / self.count + FLOOR, mean * constant(mean, WIDTHS)[:, None] + FLOOR
         self.mean_level = timeline.attend(self.level)
 
     def towards(self, aim: Aim) -> tuple[Tensor, Tensor]:

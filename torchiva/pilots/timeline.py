@@ -86,9 +86,7 @@ class CausalTimeline(Timeline):
         rows = total.shape[1]
         if rows not in self._shares:
             by_bin = rows > BANDS
-            self._shares[rows] = (
-                self._past[:, 0, band_of_bin(total.device), None] if by_bin else _pooled(self._past, rows)
-            )
+            self._shares[rows] = self._past[:, 0, band_of_bin(total), None] if by_bin else _pooled(self._past, rows)
         return self._accumulate(total, self._shares[rows].to(total.dtype))
 
     def convolve(self, layer: nn.Conv2d, hidden: Tensor) -> Tensor:

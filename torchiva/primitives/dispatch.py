@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -15,6 +16,8 @@ from torch import Tensor
 
 from torchiva.checks import full_precision
 from torchiva.primitives import gradients, plain
+
+TRITON_SWITCH = "TORCHIVA_TRITON"  # the Triton kernels are opt-in until they have passed on a card
 
 _fusing = ContextVar("fusing", default=True)
 
@@ -64,13 +67,16 @@ def _run(name: str, first: Tensor, second: Tensor, *settings: Any) -> Tensor:
 
 
 def _forms(tensor: Tensor) -> ModuleType:
-    fusable = type(tensor) is Tensor and tensor.is_cpu and tensor.dtype in (torch.float32, torch.complex64)
-    return _cpu_forms() if fusable and _fusing.get() else plain
+    if type(tensor) is not Tensor or tensor.dtype not in (torch.float32, torch.complex64) or not _fusing.get():
+        return plain
+    if tensor.is_cpu:
+        return _fused("cpu")
+    return _fused("cuda") if tensor.is_cuda and os.environ.get(TRITON_SWITCH) == "1" else plain
 
 
 @cache
-def _cpu_forms() -> ModuleType:
-    return import_module("torchiva.primitives.cpu")
+def _fused(device: str) -> ModuleType:
+    return import_module(f"torchiva.primitives.{device}")
 
 
 class _Primitive(torch.autograd.Function):

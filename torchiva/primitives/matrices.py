@@ -2,26 +2,22 @@
 
 from __future__ import annotations
 
-from functools import cache
-
 import torch
 from torch import Tensor
 
+from torchiva.constants import kept
 from torchiva.primitives.dispatch import solve
 
 
 def identity(like: Tensor, column: int | None = None) -> Tensor:
     """The (n, n) identity that matches `like` (..., n, m), or one `column` (n, 1) of it. Do not write to it."""
-    make = _kept_identity if type(like) is Tensor and like.is_cpu and not torch.compiler.is_compiling() else _identity
-    return make(like.shape[-2], column, like.dtype, like.device)
+    return _identity(like, like.shape[-2], column)
 
 
-def _identity(size: int, column: int | None, dtype: torch.dtype, device: torch.device) -> Tensor:
-    eye = torch.eye(size, dtype=dtype, device=device)
+@kept
+def _identity(like: Tensor, size: int, column: int | None) -> Tensor:
+    eye = torch.eye(size, dtype=like.dtype, device=like.device)
     return eye if column is None else eye[:, column, None].clone()
-
-
-_kept_identity = cache(torch.inference_mode(False)(_identity))
 
 
 def inverse(matrices: Tensor) -> Tensor:

@@ -1,0 +1,102 @@
+"""What a GPU needs, as far as it can be shown without one, and on one where there is one."""
+
+import copy
+import os
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+import torch
+from support import LINE, RATE, error
+from torch.overrides import TorchFunctionMode
+
+from torchiva import CIVA, FIVE, NMF, SIVA, WPE, AuxIVA, AuxIVE, Extractor, MicArray, Online
+
+X, PILOT, STEERING = (2, 4, 17, 40), (2, 1, 1, 40), (17, 4)
+CALLS = {
+    "AuxIVA": (AuxIVA(2), {"x": X}),
+    "IP2": (AuxIVA(1, n_sources=2, update="ip2"), {"x": X}),
+    "ILRMA": (AuxIVA(2, source_model=NMF(), update="iss"), {"x": X}),
+    "AuxIVE": (AuxIVE(2), {"x": X, "pilot": PILOT}),
+    "FIVE": (FIVE(1), {"x": X}),
+    "CIVA": (CIVA(n_iter=2), {"x": X, "steering": STEERING}),
+    "WPE": (WPE(2, n_iter=1), {"x": X}),
+    "online AuxIVE": (Online(AuxIVE(), block=20), {"x": X, "pilot": PILOT}),
+    "online SIVA": (Online(SIVA(), block=20), {"x": X, "pilot": PILOT}),
+    "Extractor": (Extractor(MicArray.preset("respeaker-usb")), {"waveform": (2, 6, RATE // 2), "azimuth": (2,)}),
+}
+
+
+def prepared(name, device):
+    module, shapes = CALLS[name]
+    dtypes = {"x": torch.complex64, "steering": torch.complex64}
+    inputs = {key: torch.randn(shape, dtype=dtypes.get(key)).to(device) for key, shape in shapes.items()}
+    return copy.deepcopy(module).to(device), inputs
+
+
+def first(result):
+    return result[0] if isinstance(result, tuple) else result
+
+
+class NoHostData(TorchFunctionMode):
+    """Fails on any copy from the host. Meta tensors themselves fail on any copy to it."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        name, result = function.__name__, function(*args, **(kwargs or {}))
+        indices = args[1] if name in ("__getitem__", "__setitem__") and isinstance(args[1], tuple) else args[1:2]
+        assert name not in ("tensor", "as_tensor", "new_tensor"), name
+        assert not (name.endswith("item__") and any(isinstance(index, list) for index in indices)), name
+        assert not any(isinstance(value, torch.Tensor) and value.is_cpu for value in (*args, result)), name
+        return result
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_nothing_moves_to_or_from_the_host_after_the_first_call(name):
+    module, inputs = prepared(name, "meta")
+    inputs["lengths"] = torch.empty(2, dtype=torch.long, device="meta")
+    module(**inputs)
+    with NoHostData():
+        assert first(module(**inputs)).is_meta
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("name", CALLS)
+@torch.no_grad()
+def test_a_cuda_graph_replays_the_call(name):
+    module, inputs = prepared(name, "cuda")
+    expected, graph = first(module(**inputs)), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        output = first(module(**inputs))
+    graph.replay()
+    assert error(output, expected) < 1e-3
+
+
+@pytest.mark.parametrize("name", ["AuxIVE", "online SIVA", "Extractor"])
+def test_under_torch_compile(name, device):
+    module, inputs = prepared(name, device)
+    signal = next(iter(inputs.values())).requires_grad_()
+    outputs = [first(call(**inputs)) for call in (torch.compile(module, backend="eager", fullgraph=True), module)]
+    gradients = [torch.autograd.grad(output.abs().square().sum(), signal)[0] for output in outputs]
+    assert error(*outputs) < 1e-3 and error(*gradients) < 2e-2
+
+
+def test_inside_a_model_under_ddp(tmp_path):
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/group", rank=0, world_size=1)
+    try:
+        model = torch.nn.parallel.DistributedDataParallel(Extractor(LINE))
+        for _ in range(2):  # an unused parameter would fail the second step
+            model(torch.randn(4, 4000), 60).square().sum().backward()
+    finally:
+        torch.distributed.destroy_process_group()
+    assert all(parameter.grad.isfinite().all() for parameter in model.parameters())
+
+
+@pytest.mark.skipif(not find_spec("triton"), reason="needs Triton")
+@pytest.mark.parametrize("mode", ["interpret", "compile", *["run"] * torch.cuda.is_available()])
+def test_triton_kernels(mode, tmp_path):
+    environment = os.environ | {"TRITON_INTERPRET": str(int(mode == "interpret")), "TRITON_CACHE_DIR": str(tmp_path)}
+    script = Path(__file__).with_name("triton_check.py")
+    result = subprocess.run([sys.executable, script, mode], env=environment, capture_output=True, text=True, check=False)
+    assert (result.returncode, result.stdout) == (0, "12 calls passed\n"), result.stderr

@@ -1,0 +1,69 @@
+"""Dereverberation by weighted prediction error."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from torchiva.bss.block import check_spectrogram
+from torchiva.checks import Lengths, flatten_batch, full_precision, inside, require_finite
+from torchiva.primitives import apply_filters, correlation, from_planes, load_diagonal, solve, to_planes, whitening
+
+FRAMES_PER_UNKNOWN = 4  # with fewer, the prediction would fit the speech itself
+FLOOR = 10  # times the rounding error of each bin's mean power
+CPU_VALUES, GPU_VALUES = 2**19, 2**27  # in the delayed frames that are held at once
+
+
+class WPE(nn.Module):
+    """Takes out the late reverberation that earlier frames predict (Nakatani et al., 2010; Yoshioka et al., 2012).
+
+    All channels come out, with the delays between them kept, so extraction can follow. The defaults suit frames of
+    32 ms that overlap by three quarters.
+
+    Args:
+        taps: Earlier frames in the prediction. A clip with under 4 frames for each tap and channel uses fewer.
+        delay: Frames back to the first of them. Reflections that come sooner are kept.
+        n_iter: Passes over the clip.
+
+    >>> WPE()(torch.randn(3, 2, 65, 200, dtype=torch.complex64)).shape
+    torch.Size([3, 2, 65, 200])
+    """
+
+    def __init__(self, taps: int = 10, delay: int = 3, n_iter: int = 3) -> None:
+        super().__init__()
+        if min(taps, delay, n_iter) < 1:
+            raise ValueError(f"taps, delay and n_iter must be at least 1, but got {taps}, {delay} and {n_iter}")
+        self.taps, self.delay, self.n_iter = taps, delay, n_iter
+
+    def forward(self, x: Tensor, lengths: Lengths = None) -> Tensor:
+        """(..., channel, freq, frame) to the same shape. `lengths` (...) are in frames."""
+        check_spectrogram(x, min_channels=1)
+        flat, ends = flatten_batch(x, 3, lengths)
+        batch, mics, _, frames = flat.shape
+        planes = to_planes(flat)
+        require_finite(planes, "the spectrogram")
+        ends = torch.full((batch,), frames, device=x.device) if ends is None else ends
+        valid = inside(ends, frames).to(planes.dtype)[:, None, None]
+        used = inside(ends // (FRAMES_PER_UNKNOWN * mics), self.taps).flip(1).repeat(1, mics)[:, None]
+        step = max(1, (CPU_VALUES if x.is_cpu else GPU_VALUES) // max(1, planes[:, 0].numel() * self.taps))
+        with full_precision(planes):
+            clean = torch.cat([self._bins(part, valid, used) for part in planes.split(step, 1)], 1)
+        return from_planes(clean).reshape(x.shape)
+
+    def _bins(self, planes: Tensor, valid: Tensor, used: Tensor) -> Tensor:
+        """`used` (batch, 1, mic * tap) marks the unknowns that each item has the frames for."""
+        eps, counts = torch.finfo(planes.dtype).eps, valid.sum(-1, keepdim=True).clamp_min(1)
+        mean = planes.detach().square().sum((2, 3), keepdim=True) / counts
+        scale = mean.where(mean > 1e-30, 1).sqrt()
+        heard = planes / scale
+        # Any mix of the earlier frames predicts as well. A white one keeps 32-bit rounding small.
+        white = whitening(load_diagonal(correlation(heard, heard).detach(), 100 * eps, eps))
+        earlier = pad(apply_filters(white, heard), (self.delay + self.taps - 1, 0)).unfold(-1, heard.shape[-1], 1)
+        earlier, clean = earlier[..., : self.taps, :].flatten(2, 3), heard
+        for _ in range(self.n_iter):
+            weighted = earlier * (valid / clean.square().sum(2, keepdim=True).clamp_min(FLOOR * eps))
+            covariance = correlation(weighted, earlier) * (used[..., None] & used[..., None, :])
+            filters = solve(load_diagonal(covariance, eps, eps), correlation(weighted, heard) * used[..., None])
+            clean = heard - apply_filters(filters.mH, earlier)
+        return clean * (valid * scale)
