@@ -98,5 +98,7 @@ def test_inside_a_model_under_ddp(tmp_path):
 def test_triton_kernels(mode, tmp_path):
     environment = os.environ | {"TRITON_INTERPRET": str(int(mode == "interpret")), "TRITON_CACHE_DIR": str(tmp_path)}
     script = Path(__file__).with_name("triton_check.py")
-    result = subprocess.run([sys.executable, script, mode], env=environment, capture_output=True, text=True, check=False)
+    result = subprocess.run(
+        [sys.executable, script, mode], env=environment, capture_output=True, text=True, check=False
+    )
     assert (result.returncode, result.stdout) == (0, "12 calls passed\n"), result.stderr

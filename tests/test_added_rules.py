@@ -34,7 +34,9 @@ def test_iss_equals_ssspy(device):
 def test_ip2_equals_ssspy(device):
     filters = np.tile(np.eye(3, dtype=complex), (9, 1, 1))
     for _ in range(6):
-        filters = update_by_ip2(filters, laplace_covariances(filters, X.numpy()), pair_selector=combination_pair_selector)
+        filters = update_by_ip2(
+            filters, laplace_covariances(filters, X.numpy()), pair_selector=combination_pair_selector
+        )
     expected = np.einsum("fs,fsm,mft->sft", np.linalg.inv(filters)[:, 0], filters, X.numpy())
     assert error(AuxIVA(6, update="ip2")(X.to(device)), torch.from_numpy(expected)) < 1e-8
 
@@ -102,7 +104,9 @@ def echoing():
     room = Room((6, 5, 3), 0.6, (2.8, 2, 1.3))
     taps, voice = room.responses(LINE, [room.place(60, 2)], RATE, np.random.default_rng(0))[0], bursts(5)
     heard = convolve(voice, taps)
-    return heard + 1e-3 * heard.std() * torch.randn(heard.shape, generator=torch.Generator().manual_seed(0)), convolve(voice, taps[0, :450])
+    return heard + 1e-3 * heard.std() * torch.randn(heard.shape, generator=torch.Generator().manual_seed(0)), convolve(
+        voice, taps[0, :450]
+    )
 
 
 def dereverberated(waveform, device="cpu", module=None):
@@ -111,7 +115,7 @@ def dereverberated(waveform, device="cpu", module=None):
 
 def test_wpe_equals_nara_wpe(device):
     expected = wpe_v8(X.numpy().swapaxes(0, 1), taps=4, delay=2, iterations=3).swapaxes(0, 1)
-    assert error(WPE(4, 2, 3)(X.to(device)), torch.from_numpy(expected)) < 1e-8
+    assert error(WPE(4, 2, 3, floor=0)(X.to(device)), torch.from_numpy(expected)) < 1e-8
 
 
 def test_wpe_takes_out_late_reverberation_in_any_precision(echoing, device):

@@ -29,7 +29,7 @@ def extract(*arguments, output="out.wav", array=LINE_SPEC, azimuth=60):
 
 
 def test_demo(tmp_path, capsys):
-    assert run("demo") == 0
+    assert run("demo", "--plot", "demo.svg") == 0 and b"<svg" in (tmp_path / "demo.svg").read_bytes()
     gains = [float(figure) for figure in re.findall(r"gain of (\S+) dB", capsys.readouterr().out)]
     assert len(gains) == 2 and min(gains) > 12
     assert len(list((tmp_path / "torchiva-demo").glob("*.wav"))) == 3
@@ -52,6 +52,13 @@ def test_formats_and_rates(tmp_path, scene, clip, rate, container, subtype):
     assert extract(write(tmp_path / "in.audio", mixture, rate, subtype, format=container), output="a/b/out.flac") == 0
     output, output_rate = read_audio(tmp_path / "a/b/out.flac")
     assert (output_rate, output.shape) == (rate, (1, 2 * rate + 1)) and gain(output[0], mixture, target) > 8
+
+
+def test_extract_draws_a_plot(tmp_path, clip):
+    source = write(tmp_path / "in.wav", clip)
+    assert extract(source, "--plot", "plot.bmp") == 1 and not (tmp_path / "out.wav").exists()
+    assert extract(source, "--plot", "a/plot.png") == 0
+    assert (tmp_path / "a/plot.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_files_whose_headers_are_unusual(tmp_path, clip):

@@ -135,6 +135,15 @@ def test_a_killed_run_with_bad_files_resumes(corpus, tmp_path, scene, capsys):
     )
 
 
+def test_flac_outputs_are_written_and_resumed(corpus, tmp_path):
+    (corpus / "list.csv").write_text("path,output\nlong.wav,one.flac\nlong.wav,one.wav\n")
+    times = []
+    for _ in range(2):
+        assert run(*batch_arguments(corpus / "list.csv", tmp_path)) == 0
+        times.append((tmp_path / "one.flac").stat().st_mtime_ns)
+    assert times[0] == times[1] and error(*(read_audio(tmp_path / f"one.{kind}")[0] for kind in ("flac", "wav"))) < 1e-4
+
+
 def test_other_peoples_files_are_left_alone(corpus, tmp_path):
     out = tmp_path / "out"
     mine = write(out / "long.wav", torch.zeros(1, 100)).read_bytes()

@@ -51,7 +51,8 @@ class Method:
 
 
 @pytest.fixture(
-    params=[(name, online) for online in (False, True) for name in RULES if not (online and name in ("IP2", "ILRMA"))], ids=str
+    params=[(name, online) for online in (False, True) for name in RULES if not (online and name in ("IP2", "ILRMA"))],
+    ids=str,
 )
 def method(request, device):
     return Method(*request.param, device)

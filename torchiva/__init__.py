@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from torchiva.bss.siva import SIVA
     from torchiva.bss.wpe import WPE
     from torchiva.corpus.runner import extract_corpus
+    from torchiva.dereverberation import dereverberate
     from torchiva.extractor import Extractor
     from torchiva.geometry import MicArray
     from torchiva.informed import InformedIVA
@@ -44,6 +45,7 @@ __all__ = [
     "Online",
     "PhaseMapCNN",
     "Separator",
+    "dereverberate",
     "extract_corpus",
 ]
 
@@ -66,6 +68,7 @@ _HOMES = {
     "STFT": "stft",
     "Separator": "separator",
     "WPE": "bss.wpe",
+    "dereverberate": "dereverberation",
     "extract_corpus": "corpus.runner",
 }
 

@@ -5,9 +5,11 @@ from __future__ import annotations
 import errno
 import os
 import re
+import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from tempfile import TemporaryFile
 
 import numpy as np
 import soundfile
@@ -85,10 +87,15 @@ def read_comment(path: Path) -> str:
 
 
 class Writer:
-    """Appends mono samples to the file that `writing` opened. `peak` is the largest magnitude so far."""
+    """Appends mono samples to the file that `writing` opened.
+
+    Attributes:
+        peak: The largest magnitude so far.
+        comment: Text that the finished file is to hold.
+    """
 
     def __init__(self, file: soundfile.SoundFile, path: Path) -> None:
-        self._file, self._path, self.peak = file, path, 0.0
+        self._file, self._path, self.peak, self.comment = file, path, 0.0, ""
 
     def write(self, samples: Tensor) -> None:
         self.peak = max(self.peak, float(samples.abs().max()) if len(samples) else 0)
@@ -99,9 +106,6 @@ class Writer:
                 f"{self._path} would clip, as the output reaches {self.peak:.2f} of full scale: write a .wav"
             )
         self._file.write(samples.numpy(force=True))
-
-    def comment(self, text: str) -> None:
-        self._file.comment = text
 
 
 @contextmanager
@@ -116,13 +120,38 @@ def writing(path: Path, sample_rate: int, frames: int) -> Iterator[Writer]:
         scratch.touch()  # raises the system's own error, where libsndfile says only "System error"
         try:
             with soundfile.SoundFile(scratch, "w", sample_rate, 1, subtype, format=container) as file:
-                yield Writer(file, path)
+                yield (writer := Writer(file, path))
+                if writer.comment and container != "FLAC":
+                    file.comment = writer.comment
+            if writer.comment and container == "FLAC":
+                _add_flac_comment(scratch, writer.comment)
             with _open(scratch) as written:
                 whole = written.frames == frames or not frames
         except (soundfile.LibsndfileError, AssertionError):  # soundfile asserts on a short write
             whole = False
         if not whole:
             raise OSError(errno.ENOSPC, "could not write the whole file: is the disk full?", str(path))
+
+
+def _add_flac_comment(path: Path, comment: str) -> None:
+    """FLAC takes its tags only before its samples, so the file is written again."""
+    with TemporaryFile(dir=path.parent) as spare:
+        with path.open("rb") as original:
+            shutil.copyfileobj(original, spare)
+        spare.seek(0)
+        with (
+            soundfile.SoundFile(spare) as old,
+            soundfile.SoundFile(path, "w", old.samplerate, 1, old.subtype, format="FLAC") as new,
+        ):
+            new.comment = comment
+            for block in old.blocks(PIECE, dtype="int32"):
+                new.write(block)
+
+
+def write_audio(path: Path, samples: Tensor, sample_rate: int) -> None:
+    """A whole mono file, as `writing` makes it."""
+    with writing(path, sample_rate, len(samples)) as writer:
+        writer.write(samples)
 
 
 @contextmanager

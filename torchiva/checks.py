@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchiva.constants import constant, is_tracing, on_device
-from torchiva.geometry import MicArray
+from torchiva.geometry import MAX_MICROPHONES, MicArray
 
 Lengths = Tensor | Sequence[int] | int | None
 
@@ -47,11 +47,27 @@ def check_sample_rate(sample_rate: int) -> int:
     return int(sample_rate)
 
 
-def flatten_waveform(waveform: Tensor, array: MicArray, lengths: Lengths) -> tuple[Tensor, Tensor | None]:
-    """Check (..., channel, time), and return it as (batch, mic, time), zeroed beyond `lengths` (batch,)."""
+def check_waveform(waveform: Tensor, min_channels: int) -> Tensor:
+    """Check (..., channel, time) that has no array, and return it in 32 bits or more."""
+    waveform = _floating(waveform)
+    if waveform.ndim < 2 or not min_channels <= waveform.shape[-2] <= MAX_MICROPHONES:
+        raise ValueError(
+            f"expected a waveform of shape (..., channel, time) with {min_channels} to {MAX_MICROPHONES} channels, "
+            f"but got {tuple(waveform.shape)}"
+        )
+    return waveform
+
+
+def _floating(waveform: Tensor) -> Tensor:
     require_tensor(waveform, "the waveform")
     if not waveform.is_floating_point():
         raise TypeError(f"expected floating-point samples, but got {waveform.dtype}")
+    return waveform.to(torch.promote_types(waveform.dtype, torch.float32))
+
+
+def flatten_waveform(waveform: Tensor, array: MicArray, lengths: Lengths) -> tuple[Tensor, Tensor | None]:
+    """Check (..., channel, time), and return it as (batch, mic, time), zeroed beyond `lengths` (batch,)."""
+    waveform = _floating(waveform)
     channels = array.channels_in(waveform.shape[-2]) if waveform.ndim >= 2 else None
     if channels is None:
         swapped = waveform.ndim >= 2 and array.channels_in(waveform.shape[-1])
@@ -61,7 +77,7 @@ def flatten_waveform(waveform: Tensor, array: MicArray, lengths: Lengths) -> tup
         )
     if channels != list(range(waveform.shape[-2])):
         waveform = waveform.index_select(-2, constant(waveform, tuple(channels), torch.long))
-    flat, ends = flatten_batch(waveform.to(torch.promote_types(waveform.dtype, torch.float32)), 2, lengths)
+    flat, ends = flatten_batch(waveform, 2, lengths)
     require_finite(flat, "the waveform")
     return flat, ends
 

@@ -5,17 +5,23 @@ from __future__ import annotations
 from torch import Tensor
 
 from torchiva.bss.wpe import WPE
-from torchiva.checks import full_precision, inside
+from torchiva.checks import Lengths, check_sample_rate, check_waveform, flatten_batch, full_precision, inside
 from torchiva.pilots.bands import pilot_stft
 from torchiva.stft import STFT
 
 
-def dereverberate(waveform: Tensor, sample_rate: int, lengths: Tensor | None = None) -> Tensor:
-    """(batch, channel, time), zero beyond `lengths` (batch,), to the same with less reverberation after 32 ms."""
-    short = pilot_stft(sample_rate)
-    stft, samples = STFT(short.n_fft, short.hop // 2), waveform.shape[-1]
-    with full_precision(waveform):
-        clean = stft.inverse(
-            WPE(delay=2)(stft(waveform), None if lengths is None else stft.frame_count(lengths)), samples
-        )
-    return clean if lengths is None else clean * inside(lengths, samples)[:, None]
+def dereverberate(waveform: Tensor, sample_rate: int = 16000, lengths: Lengths = None) -> Tensor:
+    """`waveform` (..., channel, time) with less of the reverberation that comes over about 32 ms late.
+
+    >>> import torch
+    >>> dereverberate(torch.randn(4, 8000)).shape
+    torch.Size([4, 8000])
+    """
+    short = pilot_stft(check_sample_rate(sample_rate))
+    stft, (flat, ends) = STFT(short.n_fft, short.hop // 2), flatten_batch(check_waveform(waveform, 1), 2, lengths)
+    with full_precision(flat):
+        x = WPE(delay=2)(stft(flat), None if ends is None else stft.frame_count(ends))
+        clean = stft.inverse(x, flat.shape[-1])
+    if ends is not None:
+        clean = clean * inside(ends, flat.shape[-1])[:, None]
+    return clean.reshape(waveform.shape).to(waveform.dtype)

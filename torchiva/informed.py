@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from os import PathLike
 
-import torch
 from torch import Tensor, nn
 
 from torchiva import pilots

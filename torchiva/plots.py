@@ -8,17 +8,25 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
+from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool1d
 
 from torchiva.corpus.job import Clip
+from torchiva.extractor import Extraction
 from torchiva.files import atomic_path
+from torchiva.geometry import MicArray
 from torchiva.localizer import Localizer
+from torchiva.pilots.bands import pilot_stft
+from torchiva.refinement import filter_stft
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 COLUMNS = 1000  # about the most that a picture has along time
+RANGE = 70  # dB, in a spectrogram
+BEAM_ROWS = 64
 
 
 def check_path(path: Path) -> None:
@@ -50,8 +58,41 @@ def direction_over_time(path: Path, localizer: Localizer, clip: Clip, talkers: S
     with _drawing(path, (9, 4)) as figure:
         axes = figure.subplots()
         extent = 0, clip.frames / clip.sample_rate, first, last
-        image = axes.imshow(torch.cat(columns, 1), origin="lower", aspect="auto", extent=extent, cmap="Greys")
+        image = axes.imshow(torch.cat(columns, 1).numpy(), origin="lower", aspect="auto", extent=extent, cmap="Greys")
         for azimuth in talkers:
             axes.axhline(azimuth, color="tab:red", linewidth=0.8, linestyle="--")
         axes.set(xlabel="Time (s)", ylabel="Azimuth (degrees)")
         figure.colorbar(image, label="Probability")
+
+
+def extraction(
+    path: Path, array: MicArray, sample_rate: int, recording: Tensor, result: Extraction, azimuth: float
+) -> None:
+    """Spectrograms before and after, the pilot, and the filters' response to a plane wave from each azimuth.
+
+    `recording` is (mic, time), and `result` is its analysis, with no batch axes.
+    """
+    short, long, samples = pilot_stft(sample_rate), filter_stft(sample_rate), recording.shape[1]
+    filters, reference = result.filters.cpu(), int(result.reference)
+    signals = recording[reference], result.speech.cpu(), long.inverse(result.pilot.cpu(), samples)
+    levels = _decibels(short(torch.stack(signals)))
+    angles, frequencies = torch.arange(0.0, 361, 2), long.frequencies(sample_rate, filters)
+    response = (array.steering(frequencies, angles) * filters).sum(-1)
+    beam = _decibels(adaptive_avg_pool1d(response.abs().square(), BEAM_ROWS).sqrt().T)
+    style = {"origin": "lower", "aspect": "auto", "cmap": "magma"}
+    top, height = float(levels[0].max()), sample_rate / 2000
+    with _drawing(path, (9, 5)) as figure:
+        *panels, last = figure.subplots(2, 2, sharey=True).flat
+        for axes, level, title in zip(panels, levels - top, ("Microphone", "Output", "Pilot"), strict=True):
+            image = axes.imshow(level, extent=(0, samples / sample_rate, 0, height), vmin=-RANGE, vmax=0, **style)
+            axes.set(title=title, xlabel="Time (s)")
+        figure.colorbar(image, ax=panels[1], label="Level (dB)")
+        image = last.imshow(beam, extent=(0, 360, 0, height), vmin=-30, vmax=10, **style)
+        last.axvline(azimuth % 360, color="white", linewidth=1, linestyle="--")
+        last.set(title="Beam pattern", xlabel="Azimuth (degrees)", xticks=range(0, 361, 60))
+        figure.colorbar(image, label="Gain (dB)")
+        figure.supylabel("Frequency (kHz)", fontsize="medium")
+
+
+def _decibels(values: Tensor) -> np.ndarray:
+    return 20 * values.abs().clamp_min(1e-20).log10().numpy(force=True)

@@ -9,15 +9,17 @@ import torch
 from torch import Tensor, nn
 
 from torchiva.bss.auxiva import AuxIVA
-from torchiva.checks import check_sample_rate, full_precision, require_tensor
+from torchiva.bss.nmf import NMF
+from torchiva.channels import reference_channel
+from torchiva.checks import check_sample_rate, check_waveform, flatten_batch, full_precision, require_finite
 from torchiva.extractor import Extractor
-from torchiva.geometry import MAX_MICROPHONES, MicArray
+from torchiva.geometry import MicArray
 from torchiva.localizer import Localizer
-from torchiva.pilots.bands import pilot_stft
 from torchiva.pilots.network import PilotNetwork
+from torchiva.refinement import filter_stft
 from torchiva.stft import STFT
 
-BLIND_ITERATIONS = 30
+LAPLACE_ITERATIONS, NMF_ITERATIONS = 15, 40
 
 
 class Separated(NamedTuple):
@@ -52,26 +54,34 @@ class Separator(nn.Module):
     def forward(self, waveform: Tensor, n_sources: int | None = None) -> Separated:
         """Separate `waveform` (..., channel, time). Without `n_sources`, which needs an array, they are counted."""
         if self.array is None:
-            return self._blindly(waveform, n_sources)
+            speech = _separate_blindly(waveform, self.sample_rate, n_sources)
+            return Separated(speech, speech.new_full(speech.shape[:-1], torch.nan))
         azimuth = self.localizer.locate(waveform, n_sources)
         talkers = [
             self.extractor(waveform, each.nan_to_num()) * each.isfinite()[..., None] for each in azimuth.unbind(-1)
         ]
         return Separated(torch.stack(talkers, -2) if talkers else waveform[..., :0, :], azimuth)
 
-    def _blindly(self, waveform: Tensor, n_sources: int | None) -> Separated:
-        """AuxIVA on every microphone, keeping the strongest outputs."""
-        require_tensor(waveform, "the waveform")
-        if waveform.ndim < 2 or not 2 <= waveform.shape[-2] <= MAX_MICROPHONES or not waveform.is_floating_point():
-            raise ValueError(
-                f"expected a floating-point waveform (..., channel, time) with 2 to {MAX_MICROPHONES} channels, "
-                f"but got {waveform.dtype} {tuple(waveform.shape)}"
-            )
-        if n_sources is None:
-            raise ValueError("with no array the talkers cannot be counted: give their number")
-        hop = 2 * pilot_stft(self.sample_rate).hop
-        stft, rule = STFT(4 * hop, hop), AuxIVA(BLIND_ITERATIONS, n_sources, "gauss")
-        with full_precision(waveform):
-            x = stft(waveform.to(torch.promote_types(waveform.dtype, torch.float32)))
-            speech = stft.inverse(rule(x), waveform.shape[-1]).to(waveform.dtype)
-        return Separated(speech, speech.new_full(speech.shape[:-1], torch.nan))
+
+def _separate_blindly(waveform: Tensor, sample_rate: int, n_sources: int | None) -> Tensor:
+    """ILRMA on each bin's strongest principal components, so that no output is spent on noise.
+
+    The Laplace model goes first, since it is less apt to swap the talkers in part of the band.
+    """
+    flat, _ = flatten_batch(check_waveform(waveform, 2), 2, None)
+    require_finite(flat, "the waveform")
+    if n_sources is None:
+        raise ValueError("with no array the talkers cannot be counted: give their number")
+    rough, fine = AuxIVA(LAPLACE_ITERATIONS, update="ip2"), AuxIVA(NMF_ITERATIONS, n_sources, NMF())
+    frame = filter_stft(sample_rate).n_fft
+    with full_precision(flat):
+        level = flat.detach().abs().sum((1, 2), keepdim=True) / max(1, flat.shape[-1]) + 1e-30
+        x = (stft := STFT(frame, frame // 4))(flat / level).transpose(1, 2)
+        covariance = (x @ x.mH).detach()
+        components = torch.linalg.eigh(covariance).eigenvectors[..., -max(2, n_sources) :]
+        y = fine(rough((components.mH @ x).transpose(1, 2)))
+        reference = reference_channel(covariance[:, 2:].sum(1))
+        heard = x[torch.arange(len(x), device=x.device), :, reference][:, None]
+        scale = (heard * y.conj()).sum(-1, keepdim=True) / ((y * y.conj()).real.sum(-1, keepdim=True) + 1e-20)
+        speech = stft.inverse(y * scale, flat.shape[-1]) * level
+    return speech.reshape(waveform.shape[:-2] + speech.shape[1:]).to(waveform.dtype)

@@ -42,7 +42,13 @@ class RoomBank:
     """
 
     def __init__(
-        self, cache: Path, size: int, seed: int, array: MicArray | None = None, longest_rt60: float = 0.9, highest: float = 55.0
+        self,
+        cache: Path,
+        size: int,
+        seed: int,
+        array: MicArray | None = None,
+        longest_rt60: float = 0.9,
+        highest: float = 55.0,
     ) -> None:
         self.size, self.seed, self.array, self.longest_rt60 = size, seed, array, longest_rt60
         self.highest = highest

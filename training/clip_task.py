@@ -34,5 +34,10 @@ class ClipTraining(Training):
             signal = signal + TREBLE * error_db(result.speech.diff(), target.diff())
             presence = binary_cross_entropy_with_logits(result.presence, present, reduction="none")
             loss = loss + (signal * present + PRESENCE * presence) * (1 if result is passes[-1] else EARLIER_PASSES)
-        right = (passes[-1].presence > 0) == present
-        return loss.mean(), {"gain": gains(passes[-1].speech, batch), "presence": right}
+        speech, heard = passes[-1].speech, present > 0
+        loss = loss.mean() + (self.judge(speech[heard], target[heard]) if heard.any() else 0)
+        return loss, {"gain": gains(speech, batch), "presence": (passes[-1].presence > 0) == heard}
+
+    def judge(self, speech: Tensor, target: Tensor) -> Tensor | float:
+        """Override this to add a loss of your own on (batch, time), such as a recogniser's."""
+        return 0.0

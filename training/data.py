@@ -32,28 +32,24 @@ class SceneData(pl.LightningDataModule):
         self.noises = _sources(recipe.noise, synthetic_noise)
         self.banks = (
             RoomBank(Path(recipe.cache), recipe.rooms, 0, array, recipe.longest_rt60, recipe.highest_elevation),
-            RoomBank(Path(recipe.cache), min(recipe.rooms, 96), 1, array, recipe.longest_rt60, recipe.highest_elevation),
+            RoomBank(
+                Path(recipe.cache), min(recipe.rooms, 96), 1, array, recipe.longest_rt60, recipe.highest_elevation
+            ),
         )
 
     def prepare_data(self) -> None:
         for bank in self.banks:
             bank.build()
 
+    def training_scenes(self, replicas: int = 1) -> Scenes:
+        recipe, sources = self.recipe, (self.banks[0], self.voices[0], self.noises[0])
+        seconds, error = (recipe.seconds[0], recipe.seconds[1]), recipe.direction_error
+        return Scenes(*sources, recipe.batch_size, seconds, recipe.seed, replicas, self.measured, error)
+
     def train_dataloader(self) -> DataLoader:
         assert self.trainer is not None
         recipe, replicas = self.recipe, self.trainer.world_size
-        seconds = recipe.seconds[0], recipe.seconds[1]
-        scenes = Scenes(
-            self.banks[0],
-            self.voices[0],
-            self.noises[0],
-            recipe.batch_size,
-            seconds,
-            recipe.seed,
-            replicas,
-            self.measured,
-            recipe.direction_error,
-        )
+        scenes = self.training_scenes(replicas)
         count = recipe.steps_per_epoch * recipe.accumulate * replicas
         first = self.trainer.global_step // recipe.steps_per_epoch * count
         return self._loader(scenes, range(first + self.trainer.global_rank, first + count, replicas))
@@ -61,7 +57,15 @@ class SceneData(pl.LightningDataModule):
     def val_dataloader(self) -> DataLoader:
         assert self.trainer is not None
         replicas = self.trainer.world_size
-        scenes = Scenes(self.banks[1], self.voices[1], self.noises[1], 1, VALIDATION_SECONDS, 1, direction_error=self.recipe.direction_error)
+        scenes = Scenes(
+            self.banks[1],
+            self.voices[1],
+            self.noises[1],
+            1,
+            VALIDATION_SECONDS,
+            1,
+            direction_error=self.recipe.direction_error,
+        )
         count = -(-self.recipe.validation_batches // replicas) * replicas
         return self._loader(scenes, range(self.trainer.global_rank, count, replicas))
 

@@ -21,6 +21,7 @@ from .bank import SAMPLE_RATE
 from .clip_task import ClipTraining
 from .data import SceneData
 from .localizer_task import InformedTraining, LocalizerTraining
+from .module import Training
 from .recipe import Recipe
 from .stream_task import StreamTraining
 
@@ -28,8 +29,11 @@ TASKS = {"pilot": ClipTraining, "stream": StreamTraining, "localizer": Localizer
 FREE_ON_RESUME = ("out", "cache", "workers", "accelerator")  # these do not change the result
 
 
-def train(recipe: Recipe, callbacks: list[pl.Callback] | None = None) -> Path:
-    """Train, carrying on from the last finished epoch in `recipe.out`, and return the weights file."""
+def train(recipe: Recipe, callbacks: list[pl.Callback] | None = None, task: type[Training] | None = None) -> Path:
+    """Train, carrying on from the last finished epoch in `recipe.out`, and return the weights file.
+
+    `task` takes the place of the recipe's own Lightning module.
+    """
     out = Path(recipe.out)
     checkpoint, weights = out / "last.ckpt", out / f"{recipe.task}.safetensors"
     torch.manual_seed(recipe.seed)
@@ -52,7 +56,7 @@ def train(recipe: Recipe, callbacks: list[pl.Callback] | None = None) -> Path:
     )
     if trainer.is_global_zero:
         _claim(out, recipe, resuming=checkpoint.exists())
-    module = TASKS[recipe.task](network, recipe.learning_rate, recipe.epochs * recipe.steps_per_epoch)
+    module = (task or TASKS[recipe.task])(network, recipe.learning_rate, recipe.epochs * recipe.steps_per_epoch)
     trainer.fit(module, data, ckpt_path=checkpoint if checkpoint.exists() else None, weights_only=True)
     if trainer.is_global_zero:
         save_network(network, weights, recipe.kind, recipe.shareable())

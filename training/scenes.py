@@ -66,7 +66,9 @@ class Scenes(Dataset[Example]):
         order = np.arange(len(room.positions)) if self.bank.array else rng.permutation(len(room.positions))
         positions, taps = room.positions[order], room.taps[:, order]
         place = int(rng.integers(len(taps)))
-        azimuth = room.angles[place, 0] + self.direction_error * (rng.normal(0, 0.25) if rng.random() < 0.6 else rng.uniform(-1, 1))
+        azimuth = room.angles[place, 0] + self.direction_error * (
+            rng.normal(0, 0.25) if rng.random() < 0.6 else rng.uniform(-1, 1)
+        )
         elevation = (room.angles[place, 1] + rng.normal(0, 5)) * (rng.random() < 0.15)
         aims = torch.stack([room.angles[place], torch.stack([azimuth, elevation])])
         others = rng.permutation(np.flatnonzero(_gaps(positions, room.angles, aims).amin(-1) >= MIN_GAP)).tolist()

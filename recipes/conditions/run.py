@@ -75,8 +75,8 @@ if __name__ == "__main__":
         __file__,
         "# Gain by condition",
         "`python -m recipes.conditions.run SPEECH --noise-only WEIGHTS`, with LibriSpeech speakers that no network has "
-        f"heard. Cells are the mean (and the worst) SI-SDR gain in dB over {SCENES} simulated scenes. The ordinary scene "
-        "is 8 s of two equally loud talkers, 60 degrees apart and 1 to 2 m from a circle of 4 microphones with a radius "
-        "of 5 cm, at an RT60 of 0.3 s, with diffuse and sensor noise each at 30 dB SNR.",
+        f"heard. Cells are the mean (and the worst) SI-SDR gain in dB over {SCENES} simulated scenes. The ordinary "
+        "scene is 8 s of two equally loud talkers, 60 degrees apart and 1 to 2 m from a circle of 4 microphones with a "
+        "radius of 5 cm, at an RT60 of 0.3 s, with diffuse and sensor noise each at 30 dB SNR.",
         table(["Change", "`Extractor`", "Trained on noise only", "Stream, 32 ms"], rows),
     )

@@ -70,9 +70,9 @@ def many_files(folder: Path, speech: Path, count: int, rng: np.random.Generator)
         f"`torchiva batch` on 16-bit files of 1 to 30 s and 4 channels, start-up included. The bare module runs at "
         f"{bare:.0f} times real time on the same lengths, with no files and no search for the direction.",
         table(["Files", "Times real time", "Of the bare module's", "Peak memory (MB)"], rows),
-        f"Killed {KILLS} times at random moments, a run of {count // 10} files had finished {kept}. Run once more, it gave "
-        f"{len(names)} outputs and {len(list((folder / 'killed').iterdir())) - len(names) - 1} stray files. Their "
-        f"largest relative difference from an unbroken run was {worst:.0e}.",
+        f"Killed {KILLS} times at random moments, a run of {count // 10} files had finished {kept}. Run once more, "
+        f"it gave {len(names)} outputs and {len(list((folder / 'killed').iterdir())) - len(names) - 1} stray files. "
+        f"Their largest relative difference from an unbroken run was {worst:.0e}.",
     ]
 
 
@@ -104,7 +104,8 @@ if __name__ == "__main__":
         report(
             __file__,
             "# Corpora and long recordings",
-            f"`python -m recipes.corpus.run SPEECH` on {machine()}, with one torch thread. It writes about 7 GB of scratch.",
+            f"`python -m recipes.corpus.run SPEECH` on {machine()}, with one torch thread. It writes about 7 GB "
+            "of scratch.",
             *many_files(Path(scratch), args.speech, args.files, rng),
             "## Long recordings",
             "`torchiva extract`, while the other talker changes place every minute. Gains are the mean (and the worst) "

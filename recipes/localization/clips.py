@@ -61,15 +61,17 @@ def random_arrays(speech: Path, count: int, rng: np.random.Generator) -> Iterato
         yield Clip(array, in_a_room(array, azimuths, highest, voices, rng.uniform(15, 30), rng), azimuths)
 
 
-def measured_rooms(speech: Path, folder: Path, rng: np.random.Generator) -> Iterator[Clip]:
-    """The REVERB 2014 responses, with 8 microphones and with both sets of 4."""
+def measured_pairs(folder: Path, subsets: list[slice]) -> Iterator[tuple[MicArray, torch.Tensor, list[float]]]:
+    """The REVERB 2014 responses (source, mic, tap) and their azimuths, for some `subsets` of its 8 microphones."""
     for first in sorted(folder.glob("*AnglA.wav")):
         responses = torch.stack([read_audio(Path(str(first).replace("AnglA", n)))[0] for n in ("AnglA", "AnglB")])
-        for mics in [slice(0, 8), slice(0, 8, 2), slice(1, 8, 2)] * 2:
-            array = MicArray(MicArray.circular(8, 0.1).positions[mics])
-            yield Clip(
-                array, render(talkers(speech, 2, SECONDS, rng), responses[:, mics], array, RATE, rng).mixture, [45, 135]
-            )
+        for mics in subsets:
+            yield MicArray(MicArray.circular(8, 0.1).positions[mics]), responses[:, mics], [45, 135]
+
+
+def measured_rooms(speech: Path, folder: Path, rng: np.random.Generator) -> Iterator[Clip]:
+    for array, responses, azimuths in measured_pairs(folder, [slice(0, 8), slice(0, 8, 2), slice(1, 8, 2)] * 2):
+        yield Clip(array, render(talkers(speech, 2, SECONDS, rng), responses, array, RATE, rng).mixture, azimuths)
 
 
 def recordings(folder: Path) -> Iterator[Clip]:

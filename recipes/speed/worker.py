@@ -12,56 +12,101 @@ from functools import partial
 import numpy as np
 import torch
 
+TAPS, DELAY = 10, 3
 
-def methods(library: str, task: str, x: torch.Tensor, n_iter: int) -> dict:
-    """Callables that map nothing to (source, freq, frame), each given the layout that it wants."""
-    blind, array = task == "AuxIVA", x.detach().cpu().numpy()
-    if library == "ours":
-        from torchiva import AuxIVA, AuxIVE
 
-        return {"ours": partial(AuxIVE(n_iter) if task == "AuxIVE" else AuxIVA(n_iter), x)}
-    if library == "PyPI torchiva":
-        import torchiva as peer
+def ours(task: str, x: torch.Tensor, n_iter: int) -> dict:
+    from torchiva import FIVE, NMF, WPE, AuxIVA, AuxIVE
 
-        options = {
-            "AuxIVA": {"ISS": peer.T_ISS(n_iter), "IP": peer.AuxIVA_IP(n_iter)},
-            "AuxIVE": {"FIVE": peer.FIVE(n_iter), "OverIVA": peer.AuxIVA_IP(n_iter, n_src=1)},
-            "backward": {"ISS with DMC": peer.T_ISS(n_iter, use_dmc=True)},
-        }
-        return {name: partial(module, x) for name, module in options[task].items()}
-    if task == "backward" or not x.is_cpu:
-        return {}
-    if library == "pyroomacoustics":
-        from pyroomacoustics.bss import auxiva
+    modules = {
+        "AuxIVE": AuxIVE(n_iter),
+        "ISS": AuxIVA(n_iter, update="iss"),
+        "IP2": AuxIVA(n_iter, update="ip2"),
+        "OverIVA": AuxIVA(n_iter, n_sources=2),
+        "FIVE": FIVE(n_iter),
+        "ILRMA": AuxIVA(n_iter, source_model=NMF()),
+        "WPE": WPE(TAPS, DELAY, n_iter),
+    }
+    return {"ours": partial(modules.get(task, AuxIVA(n_iter)).to(x.device), x)}
 
-        frames = np.ascontiguousarray(array.T)
-        return {"IP" if blind else "OverIVA": lambda: auxiva(frames, n_src=None if blind else 1, n_iter=n_iter).T}
+
+def pypi_torchiva(task: str, x: torch.Tensor, n_iter: int) -> dict:
+    import torchiva as peer
+
+    iss, five = {"ISS": peer.T_ISS(n_iter)}, {"FIVE": peer.FIVE(n_iter)}
+    modules = {
+        "AuxIVA": iss | ({"IP": peer.AuxIVA_IP(n_iter)} if x.shape[-3] <= 4 else {}),
+        "AuxIVE": five | {"OverIVA": peer.AuxIVA_IP(n_iter, n_src=1)},
+        "backward": {"ISS with DMC": peer.T_ISS(n_iter, use_dmc=True)},
+        "ISS": iss,
+        "IP2": {"IP2": peer.AuxIVA_IP2(n_iter)} if x.shape[-3] == 2 else {},
+        "OverIVA": {"IP": peer.AuxIVA_IP(n_iter, n_src=2)},
+        "FIVE": five,
+        "ILRMA": {
+            "ISS": peer.T_ISS(n_iter, model=peer.NMFModel()),
+            "IP": peer.AuxIVA_IP(n_iter, model=peer.NMFModel()),
+        },
+        "WPE": {"WPE": peer.WPE(n_iter, DELAY, TAPS)},
+    }
+    return {name: partial(module, x) for name, module in modules[task].items()}
+
+
+def pyroomacoustics(task: str, x: torch.Tensor, n_iter: int) -> dict:
+    from pyroomacoustics.bss import auxiva, ilrma
+
+    counts = {"AuxIVA": None, "AuxIVE": 1, "OverIVA": 2}
+    rule = partial(auxiva, n_src=counts[task]) if task in counts else {"ILRMA": ilrma}.get(task)
+    return {"IP": each_clip(partial(rule, n_iter=n_iter), x, (2, 1, 0))} if rule else {}
+
+
+def ssspy(task: str, x: torch.Tensor, n_iter: int) -> dict:
+    from ssspy.bss.ilrma import GaussILRMA
     from ssspy.bss.iva import AuxLaplaceIVA
+    from ssspy.utils.select_pair import combination_pair_selector
 
-    return {"ISS": lambda: AuxLaplaceIVA("ISS", record_loss=False)(array, n_iter=n_iter)} if blind else {}
+    iva = partial(AuxLaplaceIVA, pair_selector=combination_pair_selector, record_loss=False)
+    update = "IP2" if task == "IP2" else "ISS"
+    rule = {"AuxIVA": iva, "ISS": iva, "IP2": iva, "ILRMA": partial(GaussILRMA, 2, record_loss=False)}.get(task)
+    return {update: each_clip(lambda clip: rule(update)(clip, n_iter=n_iter), x, (0, 1, 2))} if rule else {}
+
+
+def nara_wpe(task: str, x: torch.Tensor, n_iter: int) -> dict:
+    from nara_wpe.wpe import wpe_v8
+
+    rule = partial(wpe_v8, taps=TAPS, delay=DELAY, iterations=n_iter)
+    return {"WPE": each_clip(rule, x, (1, 0, 2))} if task == "WPE" else {}
+
+
+def each_clip(rule, x: torch.Tensor, axes: tuple[int, ...]):
+    """For the NumPy libraries, which take one clip at a time. The copy into their layout is not timed."""
+    clips = [np.ascontiguousarray(clip.transpose(axes)) for clip in x.detach().numpy()]
+    return lambda: [rule(clip).transpose(axes) for clip in clips]
 
 
 def measure(library: str, job: dict, device: str) -> dict:
-    backward = job["task"] == "backward"
+    backward, methods = job["task"] == "backward", globals()[library]
+    torch.set_num_threads(job["threads"])
     x, results = torch.load(job["input"]).to(device).requires_grad_(backward), {}
 
     def once(method) -> tuple[float, torch.Tensor]:
         start = time.perf_counter()
         with torch.set_grad_enabled(backward):
-            y = torch.as_tensor(method())
+            y = method()
             if backward:
                 y.abs().sum().backward()
-        y = y.detach().cpu()
-        return time.perf_counter() - start, y
+        if x.is_cuda:
+            torch.cuda.synchronize()
+        return time.perf_counter() - start, torch.as_tensor(y[0]).detach().cpu().clone()
 
-    for method in methods(library, job["task"], x[:, :9, :40].detach().requires_grad_(backward), 1).values():
+    for method in methods(job["task"], x[:1, :, :9, :200].detach().requires_grad_(backward), 1).values():
         once(method)  # loads code, so that neither time nor memory counts it
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    for name, method in methods(library, job["task"], x, job["n_iter"]).items():
+    for name, method in methods(job["task"], x, job["n_iter"]).items():
         seconds, y = once(method)
         megabytes = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
-        times = [seconds, *(once(method)[0] for _ in range(min(20, round(1 / seconds))))]
-        torch.save(y, output := f"{job['input']}.{job['task']}.{library}.{name}")
+        times = [seconds, *(once(method)[0] for _ in range(min(20, round(job["patience"] / seconds))))]
+        if output := job["keep"] and f"{job['input']}.{job['task']}.{library}.{name}":
+            torch.save(y, output)
         results[name] = {"seconds": min(times), "megabytes": megabytes, "output": output}
     return results
 

@@ -114,9 +114,9 @@ if __name__ == "__main__":
     report(
         __file__,
         "# Streaming",
-        f"`python -m recipes.streaming.run SPEECH`, with {PAIRS} pairs of LibriSpeech speakers that no network has heard. "
-        "They stand 70 degrees apart and 1.5 m from a circle of 4 microphones with a radius of 5 cm, at an RT60 of "
-        "0.3 s and 30 dB SNR.",
+        f"`python -m recipes.streaming.run SPEECH`, with {PAIRS} pairs of LibriSpeech speakers that no network has "
+        "heard. They stand 70 degrees apart and 1.5 m from a circle of 4 microphones with a radius of 5 cm, at an "
+        "RT60 of 0.3 s and 30 dB SNR.",
         *endurance(speech),
         *changes(speech),
     )

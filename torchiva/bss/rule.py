@@ -105,7 +105,11 @@ class Rule(nn.Module):
             planes = apply_filters(into * (kept * mean.rsqrt()), planes)
             steering = None if steering is None else steering * usable[:, None]
             block = Block(
-                planes, share, None if pilot is None else pilot / mean, steering, self.loading * torch.finfo(share.dtype).eps
+                planes,
+                share,
+                None if pilot is None else pilot / mean,
+                steering,
+                self.loading * torch.finfo(share.dtype).eps,
             )
             filters = self.initial_filters(usable, steering).to(x.dtype) @ back
             for done in range(self.n_iter):

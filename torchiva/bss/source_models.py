@@ -57,6 +57,7 @@ def frame_weights(model: SourceModel, filters: Tensor, block: Block, mix: tuple[
     weights = model(squared_norm.maximum(floor * mean + eps**2))
     if bands > 1 and weights.shape not in (squared_norm.shape, squared_norm[:, :, :1].shape):
         raise ValueError(
-            f"the source model must map {tuple(squared_norm.shape)} to that shape or one bin, not {tuple(weights.shape)}"
+            f"the source model must keep the shape {tuple(squared_norm.shape)}, or give one bin, "
+            f"but it gave {tuple(weights.shape)}"
         )
     return weights.to(squared_norm.dtype)

@@ -11,7 +11,6 @@ from torchiva.checks import Lengths, flatten_batch, full_precision, inside, requ
 from torchiva.primitives import apply_filters, correlation, from_planes, load_diagonal, solve, to_planes, whitening
 
 FRAMES_PER_UNKNOWN = 4  # with fewer, the prediction would fit the speech itself
-FLOOR = 10  # times the rounding error of each bin's mean power
 CPU_VALUES, GPU_VALUES = 2**19, 2**27  # in the delayed frames that are held at once
 
 
@@ -25,16 +24,20 @@ class WPE(nn.Module):
         taps: Earlier frames in the prediction. A clip with under 4 frames for each tap and channel uses fewer.
         delay: Frames back to the first of them. Reflections that come sooner are kept.
         n_iter: Passes over the clip.
+        floor: The power of a white noise that the fit assumes, relative to each bin's mean. It keeps the prediction
+            from eating into a clean, dry source. The published method has 0.
 
     >>> WPE()(torch.randn(3, 2, 65, 200, dtype=torch.complex64)).shape
     torch.Size([3, 2, 65, 200])
     """
 
-    def __init__(self, taps: int = 10, delay: int = 3, n_iter: int = 3) -> None:
+    def __init__(self, taps: int = 10, delay: int = 3, n_iter: int = 3, floor: float = 1e-5) -> None:
         super().__init__()
         if min(taps, delay, n_iter) < 1:
             raise ValueError(f"taps, delay and n_iter must be at least 1, but got {taps}, {delay} and {n_iter}")
-        self.taps, self.delay, self.n_iter = taps, delay, n_iter
+        if not 0 <= floor < 1:
+            raise ValueError(f"expected a floor from 0 up to, but not including, 1, but got {floor}")
+        self.taps, self.delay, self.n_iter, self.floor = taps, delay, n_iter, floor
 
     def forward(self, x: Tensor, lengths: Lengths = None) -> Tensor:
         """(..., channel, freq, frame) to the same shape. `lengths` (...) are in frames."""
@@ -54,16 +57,20 @@ class WPE(nn.Module):
     def _bins(self, planes: Tensor, valid: Tensor, used: Tensor) -> Tensor:
         """`used` (batch, 1, mic * tap) marks the unknowns that each item has the frames for."""
         eps, counts = torch.finfo(planes.dtype).eps, valid.sum(-1, keepdim=True).clamp_min(1)
-        mean = planes.detach().square().sum((2, 3), keepdim=True) / counts
+        mean = planes.square().sum((2, 3), keepdim=True) / counts
         scale = mean.where(mean > 1e-30, 1).sqrt()
         heard = planes / scale
         # Any mix of the earlier frames predicts as well. A white one keeps 32-bit rounding small.
         white = whitening(load_diagonal(correlation(heard, heard).detach(), 100 * eps, eps))
+        each_tap = torch.eye(self.taps, dtype=planes.dtype, device=planes.device)[:, None]
+        noise = ((self.floor / white.shape[-1] * white @ white.mH)[..., None, :, None] * each_tap).flatten(-2)
         earlier = pad(apply_filters(white, heard), (self.delay + self.taps - 1, 0)).unfold(-1, heard.shape[-1], 1)
         earlier, clean = earlier[..., : self.taps, :].flatten(2, 3), heard
         for _ in range(self.n_iter):
-            weighted = earlier * (valid / clean.square().sum(2, keepdim=True).clamp_min(FLOOR * eps))
-            covariance = correlation(weighted, earlier) * (used[..., None] & used[..., None, :])
+            weights = valid / clean.square().sum(2, keepdim=True).clamp_min(self.floor + 10 * eps)
+            weighted = earlier * weights
+            covariance = correlation(weighted, earlier) + noise.flatten(2, 3) * weights.sum(-1, keepdim=True)
+            covariance = covariance * (used[..., None] & used[..., None, :])
             filters = solve(load_diagonal(covariance, eps, eps), correlation(weighted, heard) * used[..., None])
             clean = heard - apply_filters(filters.mH, earlier)
         return clean * (valid * scale)

@@ -30,6 +30,7 @@ def build_parser() -> argparse.ArgumentParser:
     demo.add_argument(
         "-o", "--output", type=Path, default=Path("torchiva-demo"), help="a folder (default: %(default)s)"
     )
+    _add_plot(demo, "the first talker's extraction")
 
     extract = command("extract", "extract the talker in one direction")
     _add_inputs(extract)
@@ -37,13 +38,23 @@ def build_parser() -> argparse.ArgumentParser:
         "-o", "--output", type=Path, required=True, help="a .wav (32-bit float) or .flac (24-bit) file"
     )
     _add_array(extract)
-    _add_extraction(extract, needs_azimuth=True)
+    _add_direction(extract, needs_azimuth=True)
+    _add_extraction(extract)
+    _add_plot(extract, "spectrograms, the pilot and the beam pattern")
+
+    separate = command("separate", "find every talker and extract each")
+    _add_inputs(separate)
+    separate.add_argument("-o", "--output", type=Path, required=True, help="a folder")
+    _add_array(separate, required=False)
+    separate.add_argument("--sources", type=int, metavar="COUNT", help="default: count them, which needs --array")
+    _add_extraction(separate)
 
     batch = command("batch", "extract every recording of a folder or a manifest")
     batch.add_argument("input", type=Path, help="a folder, or a CSV or JSON Lines file with path and azimuth columns")
     batch.add_argument("-o", "--output", type=Path, required=True, help="a folder; run again to resume")
     _add_array(batch)
-    _add_extraction(batch, needs_azimuth=False)
+    _add_direction(batch, needs_azimuth=False)
+    _add_extraction(batch)
     batch.add_argument("--batch-size", type=int, metavar="FILES", help="default: to suit the files and the device")
 
     stream = command("stream", "extract live, from raw samples on standard input to standard output")
@@ -62,7 +73,7 @@ def build_parser() -> argparse.ArgumentParser:
     _add_array(locate)
     locate.add_argument("--sources", type=int, metavar="COUNT", help="default: count them")
     locate.add_argument("--json", action="store_true", help="print JSON in place of a table")
-    locate.add_argument("--plot", type=Path, metavar="IMAGE", help="draw direction over time, as .png, .svg or .pdf")
+    _add_plot(locate, "direction over time")
 
     check = command("check", "test a recording against its array")
     _add_inputs(check)
@@ -74,10 +85,10 @@ def _add_inputs(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("inputs", type=Path, nargs="+", metavar="input", help="one file, or one for each microphone")
 
 
-def _add_array(parser: argparse.ArgumentParser) -> None:
+def _add_array(parser: argparse.ArgumentParser, required: bool = True) -> None:
     parser.add_argument(
         "--array",
-        required=True,
+        required=required,
         help="linear:COUNT:SPACING or circular:COUNT:RADIUS in metres, a geometry file, "
         f"or a board: {', '.join(PRESETS)}",
     )
@@ -94,8 +105,12 @@ def _add_direction(parser: argparse.ArgumentParser, needs_azimuth: bool) -> None
     parser.add_argument("--elevation", type=_degrees(90), default=0.0, help="degrees above the x-y plane (default: 0)")
 
 
-def _add_extraction(parser: argparse.ArgumentParser, needs_azimuth: bool) -> None:
-    _add_direction(parser, needs_azimuth)
+def _add_plot(parser: argparse.ArgumentParser, subject: str) -> None:
+    parser.add_argument("--plot", type=Path, metavar="IMAGE", help=f"draw {subject}, as .png, .svg or .pdf")
+
+
+def _add_extraction(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--dereverb", action="store_true", help="take out late reverberation first, with WPE")
     parser.add_argument("--weights", type=Path, help="a file from torchiva-train (default: the shipped weights)")
     parser.add_argument("--device", help="such as cpu or cuda:1 (default: a GPU if there is one)")
 

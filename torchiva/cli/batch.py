@@ -12,10 +12,11 @@ from torchiva.corpus import report
 from torchiva.corpus.runner import extract_corpus
 
 FAILURES_SHOWN = 10
+SETTINGS = ("elevation", "channels", "weights", "dereverb", "device", "batch_size")
 
 
 def run(args: Namespace) -> int:
-    settings = {name: getattr(args, name) for name in ("elevation", "channels", "weights", "device", "batch_size")}
+    settings = {name: getattr(args, name) for name in SETTINGS}
     results = extract_corpus(args.input, args.output, parse_array(args.array), args.azimuth, **settings)
     if "TORCHELASTIC_RUN_ID" in os.environ and os.environ["RANK"] != "0":
         return 0  # torchrun stops every process when one fails, and the first still has to report

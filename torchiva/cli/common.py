@@ -12,6 +12,8 @@ from typing import TypeVar
 from tqdm import tqdm
 
 from torchiva.corpus.job import Clip
+from torchiva.corpus.output import Outcome
+from torchiva.extractor import PRESENT
 from torchiva.primitives import unfused
 
 FUSE_FROM = 4_000_000  # samples times channels, from which the fused kernels repay the time that they take to load
@@ -22,6 +24,14 @@ Item = TypeVar("Item")
 def warn(*messages: str) -> None:
     for message in messages:
         print(f"torchiva: warning: {message}", file=sys.stderr)
+
+
+def announce(output: Path, outcome: Outcome) -> None:
+    assert outcome.presence is not None and outcome.peak is not None
+    if outcome.peak > 1:
+        warn(f"{output} reaches {outcome.peak:.2f} of full scale; it is not clipped")
+    verdict = f"talker found at {outcome.azimuth:.0f} degrees" if outcome.presence >= PRESENT else "no talker found"
+    print(f"{output}: {verdict} (presence {outcome.presence:.2f})")
 
 
 def refuse_overwriting(output: Path, args: Namespace) -> None:

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import torch
 
-from torchiva.audio import read_audio, writing
+from torchiva import plots
+from torchiva.audio import read_audio, write_audio
 from torchiva.extractor import Extractor
 from torchiva.geometry import MicArray
 from torchiva.metrics import si_sdr
@@ -18,22 +19,21 @@ MICROPHONES, SPACING, AZIMUTHS = 4, 0.08, (60, 130)
 
 
 def run(args: Namespace) -> int:
+    if args.plot:
+        plots.check_path(args.plot)
     channels, rate = read_audio(CLIP)
     mixture, talkers = channels.split(MICROPHONES)
     extractor = Extractor(MicArray.linear(MICROPHONES, SPACING), rate)
     print(f"Two synthetic voices in a simulated room, heard by {MICROPHONES} microphones {SPACING * 100:g} cm apart.")
-    _write(args.output / "microphone.wav", mixture[0], rate)
+    write_audio(args.output / "microphone.wav", mixture[0], rate)
     print(f"{args.output / 'microphone.wav'}: both at once")
     for azimuth, talker in zip(AZIMUTHS, talkers, strict=True):
         with torch.inference_mode(), unfused():
-            speech = extractor(mixture, azimuth)
+            result = extractor.analyze(mixture, azimuth)
         path = args.output / f"talker_{azimuth}.wav"
-        _write(path, speech, rate)
-        before, after = float(si_sdr(mixture[0], talker)), float(si_sdr(speech, talker))
+        write_audio(path, result.speech, rate)
+        before, after = float(si_sdr(mixture[0], talker)), float(si_sdr(result.speech, talker))
         print(f"{path}: SI-SDR {before:.1f} dB to {after:.1f} dB, a gain of {after - before:.1f} dB")
+        if args.plot and azimuth == AZIMUTHS[0]:
+            plots.extraction(args.plot, extractor.array, rate, mixture, result, azimuth)
     return 0
-
-
-def _write(path: Path, samples: torch.Tensor, rate: int) -> None:
-    with writing(path, rate, len(samples)) as writer:
-        writer.write(samples)

@@ -3,28 +3,37 @@
 from __future__ import annotations
 
 from argparse import Namespace
+from collections.abc import Iterator
 
+from torchiva import plots
 from torchiva.array_spec import parse_array
-from torchiva.cli.common import kernels_for, refuse_overwriting, warn, with_progress
+from torchiva.cli.common import announce, kernels_for, refuse_overwriting, warn, with_progress
 from torchiva.corpus.engine import Engine
 from torchiva.corpus.job import Job, find_clip
-from torchiva.corpus.output import write_output
-from torchiva.extractor import PRESENT
+from torchiva.corpus.output import Piece, write_output
+from torchiva.extractor import Extraction
 
 
 def run(args: Namespace) -> int:
     job = Job(tuple(args.inputs), args.output, args.azimuth, args.elevation)
     refuse_overwriting(job.output, args)
+    if args.plot:
+        plots.check_path(args.plot)
     array = parse_array(args.array)
     clip = find_clip(job.inputs, array, args.channels)
-    pieces = Engine(array, args.weights, args.device).stream(job, clip)
-    with kernels_for(clip):
-        outcome = write_output(job, clip, with_progress(pieces, clip))
+    engine, clearest = Engine(array, args.weights, args.device, args.dereverb), list[Piece]()
 
-    assert outcome.presence is not None and outcome.peak is not None
-    warn(*outcome.reasons)
-    if outcome.peak > 1:
-        warn(f"the output reaches {outcome.peak:.2f} of full scale; it is not clipped")
-    verdict = f"talker found at {outcome.azimuth:.0f} degrees" if outcome.presence >= PRESENT else "no talker found"
-    print(f"{job.output}: {verdict} (presence {outcome.presence:.2f})")
+    def pieces() -> Iterator[Piece]:
+        for piece in with_progress(engine.stream(job, clip), clip):
+            clearest[:] = [max([*clearest, piece], key=lambda each: each.presence)]
+            yield piece
+
+    with kernels_for(clip):
+        outcome = write_output(job, clip, pieces())
+        warn(*outcome.reasons)
+        announce(job.output, outcome)
+        if args.plot:
+            recording = clearest[0].recording
+            result = Extraction(*(part[0] for part in engine.analyze([job], [recording], clip.sample_rate)))
+            plots.extraction(args.plot, array, clip.sample_rate, recording, result, job.azimuth)
     return 0

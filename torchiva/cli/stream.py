@@ -25,7 +25,7 @@ def run(args: Namespace) -> int:
         )
     array = parse_array(args.array)
     count = args.input_channels or array.channel_count
-    channels = check_channels(args.channels, array) if args.channels else array.channels_in(count)
+    channels = check_channels(args.channels, len(array)) if args.channels else array.channels_in(count)
     if channels is None or max(channels) >= count:
         raise ValueError(
             f"cannot take {len(array)} microphones from {count} channels: see --channels and --input-channels"

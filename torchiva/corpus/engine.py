@@ -11,7 +11,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from torchiva.corpus.job import Clip, Job
 from torchiva.corpus.output import Piece
-from torchiva.extractor import Extractor
+from torchiva.dereverberation import dereverberate
+from torchiva.extractor import Extraction, Extractor
 from torchiva.geometry import MicArray
 from torchiva.weights import load_network
 
@@ -24,9 +25,9 @@ class Engine:
     """
 
     def __init__(
-        self, array: MicArray, weights: str | PathLike[str] | None, device: str | None, index: int = 0
+        self, array: MicArray, weights: str | PathLike[str] | None, device: str | None, dereverb: bool, index: int = 0
     ) -> None:
-        self.array, self.device = array, _choose_device(device, index)
+        self.array, self.device, self.dereverb = array, choose_device(device, index), dereverb
         self.network = load_network(weights).to(self.device)
         self.max_samples = float("inf")
 
@@ -51,19 +52,26 @@ class Engine:
         return [piece for half in halves for piece in self.extract(jobs[half], recordings[half], sample_rate)]
 
     @torch.inference_mode()
-    def _batch(self, jobs: Sequence[Job], recordings: Sequence[Tensor], sample_rate: int) -> list[Piece]:
-        lengths = [recording.shape[1] for recording in recordings]
+    def analyze(self, jobs: Sequence[Job], recordings: Sequence[Tensor], sample_rate: int) -> Extraction:
+        """All that the extractor finds in one padded batch, on the device."""
+        sizes = [recording.shape[1] for recording in recordings]
+        lengths = torch.tensor(sizes) if len(set(sizes)) > 1 else None
         padded = pad_sequence([recording.T for recording in recordings], batch_first=True).mT.contiguous()
+        padded = padded.to(self.device)
+        if self.dereverb:
+            padded = dereverberate(padded, sample_rate, lengths)
         azimuth, elevation = torch.tensor([(job.azimuth, job.elevation) for job in jobs]).T
         extractor = Extractor(MicArray(self.array.positions), sample_rate, self.network)
-        result = extractor.analyze(
-            padded.to(self.device), azimuth, lengths if len(set(lengths)) > 1 else None, elevation
-        )
+        return extractor.analyze(padded, azimuth, lengths, elevation)
+
+    def _batch(self, jobs: Sequence[Job], recordings: Sequence[Tensor], sample_rate: int) -> list[Piece]:
+        result = self.analyze(jobs, recordings, sample_rate)
         found = zip(recordings, result.speech.cpu(), result.presence.tolist(), result.azimuth.tolist(), strict=True)
         return [Piece(recording, speech[: recording.shape[1]], *figures) for recording, speech, *figures in found]
 
 
-def _choose_device(name: str | None, index: int) -> torch.device:
+def choose_device(name: str | None, index: int = 0) -> torch.device:
+    """The device of this `name`, or a GPU if there is one. Process `index` gets a GPU of its own."""
     try:
         device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
         if device.type == "cuda" and device.index is None:

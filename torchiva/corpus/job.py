@@ -66,10 +66,14 @@ class Clip:
                 piece = torch.cat([piece[:, -self.overlap :], fresh], 1)
                 yield piece
 
+    def whole(self) -> Tensor:
+        """The clip as (mic, time), however long it is."""
+        return torch.cat([piece[:, self.overlap * (index > 0) :] for index, piece in enumerate(self.pieces())], 1)
+
 
 def find_clip(
     inputs: tuple[Path, ...],
-    array: MicArray,
+    array: MicArray | None,
     channels: Sequence[int] | None,
     start: float = 0,
     end: float | None = None,
@@ -78,9 +82,13 @@ def find_clip(
     with Recording(inputs) as recording:
         name, count, rate, frames = recording.name, recording.channels, recording.sample_rate, recording.frames
     if count == 1:
-        raise ValueError(f"{name} is mono, but the array has {len(array)} microphones")
-    picked = array.channels_in(count) if channels is None else check_channels(channels, array)
-    if picked is None:
+        wanted = f"the array has {len(array)} microphones" if array else "separating needs 2 channels or more"
+        raise ValueError(f"{name} is mono, but {wanted}")
+    if channels is not None:
+        picked = check_channels(channels, len(array or channels))
+    elif array is None:
+        picked = list(range(count))
+    elif not (picked := array.channels_in(count) or []):
         hint = ": pick them with --channels" if count > len(array) else ""
         raise ValueError(f"{name} has {count} channels, but the array has {len(array)} microphones{hint}")
     if max(picked) >= count:
@@ -95,9 +103,7 @@ def find_clip(
     return Clip(inputs, picked, rate, first, last - first)
 
 
-def check_channels(channels: Sequence[int], array: MicArray) -> list[int]:
-    if len(channels) != len(array) or len(set(channels)) != len(channels) or min(channels) < 0:
-        raise ValueError(
-            f"expected {len(array)} different channels, one for each microphone, but got {len(set(channels))}"
-        )
+def check_channels(channels: Sequence[int], mics: int) -> list[int]:
+    if len(channels) != mics or len(set(channels)) != len(channels) or min(channels) < 0:
+        raise ValueError(f"expected {mics} different channels, one for each microphone, but got {len(set(channels))}")
     return list(channels)

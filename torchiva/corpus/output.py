@@ -57,7 +57,7 @@ def write_output(job: Job, clip: Clip, pieces: Iterable[Piece], fingerprint: str
             reasons.append(f"nobody seems to speak from {job.azimuth:g} degrees, so the output is turned down")
         outcome = Outcome("doubtful" if reasons else "ok", reasons, *clearest, writer.peak)
         if fingerprint:
-            writer.comment(json.dumps({"torchiva": fingerprint, **asdict(outcome)}))
+            writer.comment = json.dumps({"torchiva": fingerprint, **asdict(outcome)})
     return outcome
 
 

@@ -48,6 +48,7 @@ def extract_corpus(
     elevation: float = 0.0,
     channels: Sequence[int] | None = None,
     weights: str | PathLike[str] | None = None,
+    dereverb: bool = False,
     device: str | None = None,
     batch_size: int | None = None,
 ) -> list[tuple[Job, Outcome]]:
@@ -59,23 +60,24 @@ def extract_corpus(
     Args:
         azimuth: For a folder, or for manifest rows that give none.
         channels: The channel (from 0) of each microphone, in place of the array's own map.
+        dereverb: Whether WPE takes out late reverberation first.
         device: A GPU if there is one, by default.
         batch_size: Files in a batch. By default it suits their length and the device.
     """
     if batch_size is not None and batch_size < 1:
         raise ValueError(f"the batch size must be at least 1, but got {batch_size}")
-    channels = None if channels is None else check_channels(channels, array)
+    channels = None if channels is None else check_channels(channels, len(array))
     folder = Path(out)
     jobs = plan_jobs(Path(source), folder, azimuth, elevation)
     check_report_path(folder)
     with join_team() as team:
-        engine = Engine(array, weights, device, team.local_rank)
+        engine = Engine(array, weights, device, dereverb, team.local_rank)
         folder.mkdir(parents=True, exist_ok=True)
         share = dict(list(enumerate(jobs))[team.rank :: team.size])
         remove_scratch_files(job.output for job in share.values())
         network = hashlib.sha256(Path(weights or shipped_weights()).read_bytes()).hexdigest()
         with tqdm(total=len(share), unit="file", disable=team.rank > 0 or None) as progress:
-            run = _Run(engine, channels, f"{__version__} {network} {array}", progress)
+            run = _Run(engine, channels, f"{__version__} {network} {array} {dereverb}", progress)
             run.process(share, batch_size)
         outcomes = team.merge(run.outcomes)
         results = [(job, outcomes[number]) for number, job in enumerate(jobs)]

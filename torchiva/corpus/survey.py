@@ -30,7 +30,7 @@ def survey(
     talkers: list[Talker] = []
     health, overlap = ChannelHealth(clip.channels), 0
     for piece in pieces:
-        health.add(piece)
+        health.add(piece.cpu())
         found, seconds = localizer.analyze(piece, count), (piece.shape[1] - overlap) / clip.sample_rate
         overlap = clip.overlap
         for azimuth, presence in zip(found.azimuth, found.presence.tolist(), strict=True):
