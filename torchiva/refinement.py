@@ -91,7 +91,7 @@ class Refinement:
         embedding = network.embed(*inputs)
         output, feedback, memory = self.mixture / 2, None, None
         for remaining in reversed(range(network.passes)):
-            gains, confidence, presence, memory = network(embedding, self.features.timeline, feedback, memory)
+            gains, confidence, presence, memory, _ = network(embedding, self.features.timeline, feedback, memory)
             with full_precision(self.planes):
                 pilot = blend(gains, output, self.mixture)
                 guide = self._waveform(self.short, pilot)

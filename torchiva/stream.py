@@ -40,6 +40,8 @@ class Stream:
     ) -> None:
         if not MIN_LATENCY <= latency <= MAX_LATENCY:
             raise ValueError(f"expected a latency of {MIN_LATENCY} to {MAX_LATENCY} seconds, but got {latency}")
+        if network.trust is None:
+            raise ValueError("a stream needs a network that was made for streams, with live=True")
         self.network, self.array, self.sample_rate = network, array, sample_rate
         self.latency = int(latency * sample_rate + 1e-6)
         self.state: StreamState | None = None

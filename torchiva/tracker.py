@@ -11,7 +11,7 @@ from torch import Tensor
 from torchiva.bss.running_fit import RunningFit
 from torchiva.channels import dead_channels, reference_channel, usable_channels
 from torchiva.checks import full_precision, is_readable
-from torchiva.geometry import unit_vector
+from torchiva.geometry import diffuse_coherence, steering_vectors, unit_vector
 from torchiva.pilots.bands import pilot_stft, spread_over_bins
 from torchiva.pilots.features import Aim, Features
 from torchiva.pilots.network import PilotNetwork, blend
@@ -26,6 +26,14 @@ SILENCE = 1e-10  # of the running power; below it, nothing is learned or forgott
 SLACK, TURN = 5.0, 8.0  # degrees: the aim may wobble by the first, and each of the second costs 63 % of the past
 
 
+class Bearing(NamedTuple):
+    """What depends only on `key` (batch, 2 + mic): the angles and the usable channels. `fields` are `RunningFit`'s."""
+
+    key: Tensor
+    aim: Aim
+    fields: Tensor
+
+
 class Knowledge(NamedTuple):
     """What has been learned so far. Every tensor has the batch first.
 
@@ -35,7 +43,6 @@ class Knowledge(NamedTuple):
         gram: (batch, mic, mic), the channels' running inner products, over `blocks` blocks.
         anchor: (batch, 3), the direction in which all this was learned.
         timeline: The pilot's running averages and past frames.
-        aim: The probes that were last used, for the angles and usable channels in `aimed` (batch, 2 + mic).
     """
 
     filters: Tensor
@@ -45,8 +52,7 @@ class Knowledge(NamedTuple):
     blocks: Tensor
     anchor: Tensor
     timeline: tuple[Tensor, ...] = ()
-    aim: Aim | None = None
-    aimed: Tensor | None = None
+    bearing: Bearing | None = None
 
 
 class Tracker:
@@ -96,16 +102,17 @@ class Tracker:
             gain, unit = power.rsqrt() * usable, power[items, reference]
             timeline = CausalTimeline(known.timeline, unit, audible, self.forget**audible * staying)
             features = Features(to_planes(frames[..., -FRAMES:] * gain[..., None, None]), usable, timeline)
-            aim, aimed = self._aim(angles, usable, known)
-            inputs, scale = features.towards(aim), unit.rsqrt()[:, None, None]
+            bearing = self._bearing(angles, usable, known.bearing)
+            inputs, scale = features.towards(bearing.aim), unit.rsqrt()[:, None, None]
             feedback = features.feedback(scaled := output * scale, scaled, mixture * scale)
-        gains, confidence, presence, _ = self.network(self.network.embed(*inputs), timeline, feedback)
+        gains, confidence, presence, _, trust = self.network(self.network.embed(*inputs), timeline, feedback)
         with full_precision(samples):
             pilot, confidence = blend(gains, output, mixture), spread_over_bins(confidence.exp(), output.shape[1])
             pace = audible * (IDLE_PACE + (1 - IDLE_PACE) * presence.detach().sigmoid())
             fit = known.fit.updated(stacked, pilot, confidence, pace, self.forget**pace * staying)
-            presence, filters = presence.where(audible > 0, -30), fit.filters(prior)
-        return Knowledge(filters, presence, fit, gram, blocks, anchor, tuple(timeline.kept), aim, aimed), pilot
+            filters = fit.filters(prior, bearing.fields, spread_over_bins(trust.exp(), output.shape[1]))
+            presence = presence.where(audible > 0, -30)
+        return Knowledge(filters, presence, fit, gram, blocks, anchor, tuple(timeline.kept), bearing), pilot
 
     def _listen(self, block: Tensor, known: Knowledge) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
         """Whether the block is audible, the new `gram` and `blocks`, the usable channels, and the reference."""
@@ -119,11 +126,15 @@ class Tracker:
         living = gram * (alive[:, None] & alive[..., None])
         return audible, gram, blocks, usable_channels(living), reference_channel(living)
 
-    def _aim(self, angles: Tensor, usable: Tensor, known: Knowledge) -> tuple[Aim, Tensor]:
-        aimed = torch.cat([angles, usable], 1)
-        if known.aim and known.aimed is not None and is_readable(aimed) and aimed.equal(known.aimed):
-            return known.aim, aimed
-        return Aim.of(self.positions, usable, angles[:, 0], angles[:, 1], self.bin_hertz), aimed
+    def _bearing(self, angles: Tensor, usable: Tensor, last: Bearing | None) -> Bearing:
+        key = torch.cat([angles, usable], 1)
+        if last and is_readable(key) and key.equal(last.key):
+            return last
+        frequencies = torch.arange(self.stft.hop + 1, dtype=angles.dtype, device=angles.device) * self.bin_hertz
+        wave = steering_vectors(self.positions, unit_vector(*angles.T)[:, None], frequencies)
+        fields = torch.stack([wave.mT * wave.conj(), diffuse_coherence(self.positions, frequencies).to(wave.dtype)], 1)
+        aim = Aim.of(self.positions, usable, angles[:, 0], angles[:, 1], self.bin_hertz)
+        return Bearing(key, aim, fields * (usable[:, None] & usable[..., None])[:, None, None])
 
     def _undecided(self, reference: Tensor) -> Tensor:
         """Filters (batch, 1, tap, mic) that pass half of the `reference` (batch,) microphone."""

@@ -18,7 +18,7 @@ DECAY_SHARE = 0.7  # of all steps, over which the learning rate falls to zero
 MAX_GRADIENT_NORM = 5.0
 MAX_SKIPPED_IN_A_ROW = 50
 CEILING = 1e-3  # errors 30 dB below the target stop mattering
-OUTPUT_LAYERS = ("head.weight", "presence.2.weight")
+OUTPUT_LAYERS = ("head.weight", "presence.2.weight", "trust.weight")
 
 
 class Training(pl.LightningModule):

@@ -68,14 +68,16 @@ def _initial_network(recipe: Recipe) -> Network:
     if recipe.init is None:
         if array and recipe.kind == "localizer":
             return PhaseMapCNN(array.positions, SAMPLE_RATE, recipe.widths, recipe.resolution, recipe.dropout)
-        return PilotNetwork(tuple(recipe.widths), recipe.passes)
+        return PilotNetwork(tuple(recipe.widths), recipe.passes, live=recipe.kind == "stream")
     path = shipped_weights(recipe.kind) if recipe.init == "shipped" else recipe.init
     network = read_weights(path, ["stream", "pilot"] if recipe.kind == "stream" else [recipe.kind])
     if list(network.widths) != recipe.widths:
         raise ValueError(f"init has widths {list(network.widths)}, not {recipe.widths}: add init=null to start afresh")
     if isinstance(network, PilotNetwork):
-        network.passes = recipe.passes
-    elif array:
+        fresh = PilotNetwork(network.widths, recipe.passes, live=recipe.kind == "stream")
+        fresh.load_state_dict(network.state_dict(), strict=False)  # a stream may start from the weights for clips
+        return fresh
+    if array:
         network.require(array, SAMPLE_RATE)
     return network
 

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from scipy.fft import next_fast_len
 from torch import Tensor
+from torch.nn.functional import pad
 from torch.utils.data import Dataset, default_collate
 
 from torchiva.geometry import MicArray, angle_between, unit_vector
@@ -77,8 +78,13 @@ class Scenes(Dataset[Example]):
         size = next_fast_len(samples + taps.shape[-1], real=True)
         frequencies = torch.fft.rfftfreq(size, 1 / SAMPLE_RATE)
 
+        lead = min(samples // 3, 1.5 * SAMPLE_RATE) * (
+            rng.random() < 0.4
+        )  # real recordings often open with noise alone
+
         def image(source: Source, at: int, decibels: float) -> Tensor:
-            dry = source(samples, rng) * _turn(samples, rng)
+            start = int(lead * rng.uniform(0.3, 1)) if source is self.voice else 0
+            dry = pad(source(samples - start, rng) * _turn(samples - start, rng), (start, 0))
             spectrum = torch.fft.rfft(dry, size) * _timbre(frequencies, rng)
             return _at_level(spectrum * torch.fft.rfft(taps[at], size), decibels)
 

@@ -40,12 +40,14 @@ class Block(nn.Module):
 
 class Prediction(NamedTuple):
     """`gains` (batch, 2, band, frame) for the last output and the remainder, whose sum is the pilot; `confidence`
-    (batch, band, frame), a log weight for each cell; `presence` (batch,), a logit; `memory`, for the next pass."""
+    (batch, band, frame), a log weight for each cell; `presence` (batch,), a logit; `memory`, for the next pass; and in a
+    stream, `trust` (batch, 3, band, 1), the log weights of `RunningFit`'s three guesses."""
 
     gains: Tensor
     confidence: Tensor
     presence: Tensor
     memory: list[Tensor]
+    trust: Tensor | None
 
 
 def blend(gains: Tensor, output: Tensor, mixture: Tensor) -> Tensor:
@@ -60,9 +62,10 @@ class PilotNetwork(nn.Module):
     Args:
         widths: Channels at 128, 32, 8 and 1 bands.
         passes: How many times the network and the separator take turns over a clip. In a stream, once a block.
+        live: Whether it is for streams, and so also predicts `trust`.
     """
 
-    def __init__(self, widths: tuple[int, ...] = (32, 48, 64, 96), passes: int = 3) -> None:
+    def __init__(self, widths: tuple[int, ...] = (32, 48, 64, 96), passes: int = 3, live: bool = False) -> None:
         super().__init__()
         self.widths, self.passes = tuple(widths), passes
         fine, middle, coarse, full = widths
@@ -77,6 +80,7 @@ class PilotNetwork(nn.Module):
         self.decoder = nn.ModuleList([Block(fine, 1), Block(middle, 2, pooled=True), Block(coarse, 4, pooled=True)])
         self.head = nn.Linear(fine, 3)
         self.presence = nn.Sequential(nn.Linear(full, 32), nn.ReLU(), nn.Linear(32, 1))
+        self.trust = nn.Linear(fine, 3) if live else None
 
     def embed(self, cells: Tensor, per_band: Tensor) -> Tensor:
         """The part of the input that all passes share, from `Features.towards`."""
@@ -102,12 +106,15 @@ class PilotNetwork(nn.Module):
             rising = self.up[depth](hidden.relu()).unflatten(-1, (STRIDES[depth], -1)).transpose(2, 3)
             merged = levels[depth].unflatten(1, (-1, STRIDES[depth])) + rising
             hidden = self.decoder[depth](merged.flatten(1, 2), timeline)
-        outputs = self.head(hidden.relu()).to(timeline.attention.dtype)
+        outputs = self.head(hidden := hidden.relu()).to(timeline.attention.dtype)
+        trust = self.trust and 6 * (self.trust(hidden.mean(2, keepdim=True)).to(outputs.dtype) / 6).tanh().movedim(
+            -1, 1
+        )
         confidence = 2 * timeline.masked(outputs[..., 2:])[..., 0].tanh()
-        return Prediction(outputs[..., :2].movedim(-1, 1).sigmoid(), confidence, presence, memory)
+        return Prediction(outputs[..., :2].movedim(-1, 1).sigmoid(), confidence, presence, memory, trust)
 
     def settings(self) -> dict[str, Any]:
-        return {"widths": self.widths, "passes": self.passes}
+        return {"widths": self.widths, "passes": self.passes, "live": self.trust is not None}
 
     def _input(self, features: Tensor) -> Tensor:
         return features.to(self.head.weight.dtype).movedim(1, -1)
