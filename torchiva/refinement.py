@@ -19,11 +19,11 @@ from torchiva.pilots.timeline import Timeline
 from torchiva.primitives import to_planes
 from torchiva.stft import STFT
 
-OVERSAMPLING = 4  # the filters are this much longer than the pilot's frames, to take in more of the room's response
+OVERSAMPLING = 8  # the filters are this much longer than the pilot's frames, to take in more of the room's response
 
 
 def filter_stft(sample_rate: int) -> STFT:
-    """The transform in which the filters act: frames of about 256 ms."""
+    """The transform in which the filters act: frames of about 512 ms."""
     short = pilot_stft(sample_rate)
     return STFT(OVERSAMPLING * short.n_fft, OVERSAMPLING * short.hop)
 

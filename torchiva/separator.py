@@ -15,8 +15,8 @@ from torchiva.checks import check_sample_rate, check_waveform, flatten_batch, fu
 from torchiva.extractor import Extractor
 from torchiva.geometry import MicArray
 from torchiva.localizer import Localizer
+from torchiva.pilots.bands import pilot_stft
 from torchiva.pilots.network import PilotNetwork
-from torchiva.refinement import filter_stft
 from torchiva.stft import STFT
 
 LAPLACE_ITERATIONS, NMF_ITERATIONS = 15, 40
@@ -73,7 +73,7 @@ def _separate_blindly(waveform: Tensor, sample_rate: int, n_sources: int | None)
     if n_sources is None:
         raise ValueError("with no array the talkers cannot be counted: give their number")
     rough, fine = AuxIVA(LAPLACE_ITERATIONS, update="ip2"), AuxIVA(NMF_ITERATIONS, n_sources, NMF())
-    frame = filter_stft(sample_rate).n_fft
+    frame = 4 * pilot_stft(sample_rate).n_fft  # 256 ms
     with full_precision(flat):
         level = flat.detach().abs().sum((1, 2), keepdim=True) / max(1, flat.shape[-1]) + 1e-30
         x = (stft := STFT(frame, frame // 4))(flat / level).transpose(1, 2)

@@ -16,7 +16,7 @@ from torchiva.primitives import correlation
 FRAMES_IN_WINDOW = 8  # a quarter of a second, in which one talker tends to lead
 CLEAREST = 24  # windows that are judged
 LAG_STEP = 2e-3  # metres of path
-MIN_CLARITY = 0.25  # mean peak coherence, below which a recording holds no clear direction
+MIN_CLARITY = 0.18  # mean peak coherence, below which a recording holds no clear direction
 GOOD_FIT = 0.85
 
 
