@@ -106,6 +106,19 @@ def test_the_talker_returns_after_a_long_silence(extractor, scene, clip):
     assert si_sdr(through(stream, clip)[512 : 512 + RATE], scene.images[0, 0, :RATE]) > 10
 
 
+def test_the_first_word_after_noise_alone_comes_through(extractor, device):
+    target = torch.nn.functional.pad(plane_wave(voices(1)[0], LINE.positions, 60), (2 * RATE, 0))
+    output = through(extractor.stream(60), (target + 0.1 * torch.randn_like(target)).to(device))
+    onset = int((target[0].abs() > 1).int().argmax())
+    word = slice(onset, onset + RATE // 4)
+    assert ratio_db(output[word], target[0, word]) > -4
+
+
+def test_the_network_for_clips_is_refused(extractor):
+    with pytest.raises(ValueError, match="made for streams"):
+        extractor.stream(60, weights=extractor.network)
+
+
 def test_presence_and_an_absent_talker(extractor, scene, device):
     stream, other = extractor.stream(60), (scene.images[1] + scene.noise)[:, : 3 * RATE].to(device)
     assert stream.presence == 0

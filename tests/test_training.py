@@ -36,7 +36,9 @@ def cache(tmp_path_factory):
 @pytest.fixture
 def recipe(tmp_path, cache):
     sizes = {"rooms": 3, "epochs": 2, "steps_per_epoch": 2, "validation_batches": 1, "passes": 2}
-    return Recipe(str(tmp_path / "run"), str(cache), seconds=[1, 1], widths=WIDTHS, accelerator="cpu", **sizes)
+    return Recipe(
+        out=str(tmp_path / "run"), cache=str(cache), seconds=[1, 1], widths=WIDTHS, accelerator="cpu", **sizes
+    )
 
 
 @pytest.fixture
@@ -132,12 +134,12 @@ def test_the_causal_network_trains_from_the_one_for_clips(recipe):
 
 
 def test_the_cnn_learns_ones_own_array_and_is_fine_tuned_through_the_separator(recipe):
-    recipe = replace(recipe, array="linear:2:0.05", widths=[8, 16], resolution=30, longest_rt60=0.15, epochs=1)
-    start = train(replace(recipe, task="localizer", steps_per_epoch=120, batch_size=3, learning_rate=0.03))
+    recipe = replace(recipe, task="localizer", array="linear:2:0.05", widths=[8, 16], resolution=30, longest_rt60=0.15)
+    start = train(replace(recipe, epochs=1, steps_per_epoch=120, batch_size=3, learning_rate=0.03))
     network, array = load_localizer(start), MicArray.linear(2, 0.05)
     bank = RoomBank(Path(recipe.cache), recipe.rooms, 0, array, recipe.longest_rt60)
     assert LocalizerTraining(network, 1, 1)(PhaseMaps(bank, network, 9, seed=5)[0])[1]["accuracy"].mean() > 0.6
-    tuned = train(replace(recipe, task="informed", init=str(start), out=f"{recipe.out}/informed", batch_size=2))
+    tuned = train(replace(recipe, task="informed", epochs=1, init=str(start), out=f"{recipe.out}/informed", batch_size=2))
     assert not torch.equal(InformedIVA(array, weights=tuned).network.head.weight, network.head.weight)
 
 

@@ -107,9 +107,9 @@ class PilotNetwork(nn.Module):
             merged = levels[depth].unflatten(1, (-1, STRIDES[depth])) + rising
             hidden = self.decoder[depth](merged.flatten(1, 2), timeline)
         outputs = self.head(hidden := hidden.relu()).to(timeline.attention.dtype)
-        trust = self.trust and 6 * (self.trust(hidden.mean(2, keepdim=True)).to(outputs.dtype) / 6).tanh().movedim(
-            -1, 1
-        )
+        trust = None
+        if self.trust is not None:
+            trust = 6 * (self.trust(hidden.mean(2, keepdim=True)).to(outputs.dtype) / 6).tanh().movedim(-1, 1)
         confidence = 2 * timeline.masked(outputs[..., 2:])[..., 0].tanh()
         return Prediction(outputs[..., :2].movedim(-1, 1).sigmoid(), confidence, presence, memory, trust)
 
