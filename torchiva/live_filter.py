@@ -43,7 +43,7 @@ class LiveFilter:
 
     def __init__(self, tracker: Tracker, delay: int) -> None:
         self.tracker, self.delay, self.lookahead = tracker, delay, min(delay, tracker.stft.hop)
-        self.size = 2 * tracker.block
+        self.size = tracker.span + tracker.stft.hop  # a block, and the length of the filters
         rise = torch.linspace(0, torch.pi / 2, tracker.stft.hop // 2).sin().square()
         self.fade = pad(rise, (0, tracker.block - len(rise)), value=1).to(tracker.positions)
 

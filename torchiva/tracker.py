@@ -18,7 +18,7 @@ from torchiva.pilots.network import PilotNetwork, blend
 from torchiva.pilots.timeline import CausalTimeline
 from torchiva.primitives import to_planes
 
-FRAMES = 4  # in a block: 128 ms
+FRAMES = 3  # in a block: 96 ms
 MAX_TAPS = 3
 MEMORY_SECONDS = 3.0
 IDLE_PACE = 0.1  # of learning and forgetting while the target is quiet, so the filters are ready when they go on

@@ -17,7 +17,7 @@ from .scenes import Example
 
 SETTLED, PILOT, TREBLE, PRESENCE, ABSENT = 0.4, 0.4, 0.15, 4.0, 0.3  # weights, beside 1 for the whole output
 UNKNOWNS = 8  # half of a live stream's, which makes a step much quicker
-HELD_BLOCKS = 4  # for which a talker still counts as present
+HELD_BLOCKS = 5  # for which a talker still counts as present
 ACTIVE = 0.02  # of the power of the target's loudest block
 
 
