@@ -139,7 +139,9 @@ def test_the_cnn_learns_ones_own_array_and_is_fine_tuned_through_the_separator(r
     network, array = load_localizer(start), MicArray.linear(2, 0.05)
     bank = RoomBank(Path(recipe.cache), recipe.rooms, 0, array, recipe.longest_rt60)
     assert LocalizerTraining(network, 1, 1)(PhaseMaps(bank, network, 9, seed=5)[0])[1]["accuracy"].mean() > 0.6
-    tuned = train(replace(recipe, task="informed", epochs=1, init=str(start), out=f"{recipe.out}/informed", batch_size=2))
+    tuned = train(
+        replace(recipe, task="informed", epochs=1, init=str(start), out=f"{recipe.out}/informed", batch_size=2)
+    )
     assert not torch.equal(InformedIVA(array, weights=tuned).network.head.weight, network.head.weight)
 
 

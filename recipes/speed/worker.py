@@ -4,10 +4,11 @@ Reads jobs as JSON, and prints the best time and the rise in peak memory for eac
 """
 
 import json
-import resource
+import re
 import sys
 import time
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -35,7 +36,7 @@ def pypi_torchiva(task: str, x: torch.Tensor, n_iter: int) -> dict:
 
     iss, five = {"ISS": peer.T_ISS(n_iter)}, {"FIVE": peer.FIVE(n_iter)}
     modules = {
-        "AuxIVA": iss | ({"IP": peer.AuxIVA_IP(n_iter)} if x.shape[-3] <= 4 else {}),
+        "AuxIVA": iss | ({"IP": peer.AuxIVA_IP(n_iter, x.shape[-3])} if x.shape[-3] <= 4 else {}),
         "AuxIVE": five | {"OverIVA": peer.AuxIVA_IP(n_iter, n_src=1)},
         "backward": {"ISS with DMC": peer.T_ISS(n_iter, use_dmc=True)},
         "ISS": iss,
@@ -44,7 +45,7 @@ def pypi_torchiva(task: str, x: torch.Tensor, n_iter: int) -> dict:
         "FIVE": five,
         "ILRMA": {
             "ISS": peer.T_ISS(n_iter, model=peer.NMFModel()),
-            "IP": peer.AuxIVA_IP(n_iter, model=peer.NMFModel()),
+            "IP": peer.AuxIVA_IP(n_iter, x.shape[-3], model=peer.NMFModel()),
         },
         "WPE": {"WPE": peer.WPE(n_iter, DELAY, TAPS)},
     }
@@ -83,6 +84,10 @@ def each_clip(rule, x: torch.Tensor, axes: tuple[int, ...]):
     return lambda: [rule(clip).transpose(axes) for clip in clips]
 
 
+def peak_megabytes() -> float:
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+
 def measure(library: str, job: dict, device: str) -> dict:
     backward, methods = job["task"] == "backward", globals()[library]
     torch.set_num_threads(job["threads"])
@@ -100,10 +105,11 @@ def measure(library: str, job: dict, device: str) -> dict:
 
     for method in methods(job["task"], x[:1, :, :9, :200].detach().requires_grad_(backward), 1).values():
         once(method)  # loads code, so that neither time nor memory counts it
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = peak_megabytes()
     for name, method in methods(job["task"], x, job["n_iter"]).items():
         seconds, y = once(method)
-        megabytes = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
+        megabytes = peak_megabytes() - before
         times = [seconds, *(once(method)[0] for _ in range(min(20, round(job["patience"] / seconds))))]
         if output := job["keep"] and f"{job['input']}.{job['task']}.{library}.{name}":
             torch.save(y, output)

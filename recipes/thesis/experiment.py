@@ -24,7 +24,7 @@ class Score:
     Attributes:
         first: Whether output 0 holds more of the target than any other output does.
         speech: Output 0's spectrogram (configuration, target, freq, frame), for the first pair.
-        seconds: The time taken for each clip.
+        seconds: The processor time for each clip of the batch.
     """
 
     gain: torch.Tensor
@@ -79,7 +79,7 @@ class Experiment:
         return self.score(IVA(), 1)
 
     def extractor(self) -> Score:
-        module, parts, start = Extractor(ARRAY), [], time.perf_counter()
+        module, parts, start = Extractor(ARRAY), [], time.process_time()
         for index, scene in enumerate(self.scenes):
             azimuths = self.azimuths[2 * index // len(self.scenes), 0]
             filters = module.analyze(scene.mixture.expand(2, -1, -1), azimuths).filters
@@ -89,7 +89,7 @@ class Experiment:
 
     def score(self, rule: torch.nn.Module, passes: int, **guides: torch.Tensor) -> Score:
         """Filter the target and the interferer apart, with the time-varying filters of the last pass."""
-        online, state, parts, start = Online(rule), None, [], time.perf_counter()
+        online, state, parts, start = Online(rule), None, [], time.process_time()
         for first in [*range(0, self.x.shape[-1], 16)] * passes:
             frames, parts = slice(first, first + 16), parts if first else []
             guide = {name: part[..., frames] if name == "pilot" else part for name, part in guides.items()}
@@ -102,7 +102,7 @@ class Experiment:
         return self._measure(target, other, held.sum(-1).argmax(-1) == 0, speech, start)
 
     def _measure(self, target, other, first, speech, start: float) -> Score:
-        seconds = (time.perf_counter() - start) / first.numel()
+        seconds = (time.process_time() - start) / first.numel()
         spectrograms = self.clean, self.clean.flip(2), target, other
         signals = [torch.view_as_real(part.contiguous()).flatten(-3) for part in spectrograms]
         return Score(sir_gain(*signals), distortion_index(signals[0], signals[2]), first, speech.clone(), seconds)

@@ -59,7 +59,7 @@ def rates_table(experiment: Experiment, pilot: torch.Tensor) -> str:
     for eta, published in PUBLISHED_RATES.items():
         score = experiment.siva(pilot, passes := 3 if eta < 10 else 1, step_size=eta * PER_ETA)
         rows.append([*row(f"{eta}, {passes}", score, *published), f"{score.seconds:.2f}"])
-    return table(["Learning rate, passes", *COLUMNS, "Seconds a clip"], rows)
+    return table(["Learning rate, passes", *COLUMNS, "Processor seconds a clip, batched"], rows)
 
 
 def sweep(name: str, label: str, curves: dict[str, dict[float, Score]]) -> str:

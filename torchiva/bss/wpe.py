@@ -11,6 +11,7 @@ from torchiva.checks import Lengths, flatten_batch, full_precision, inside, requ
 from torchiva.primitives import apply_filters, correlation, from_planes, load_diagonal, solve, to_planes, whitening
 
 FRAMES_PER_UNKNOWN = 4  # with fewer, the prediction would fit the speech itself
+TURN = 1 - 1j
 CPU_VALUES, GPU_VALUES = 2**19, 2**27  # in the delayed frames that are held at once
 
 
@@ -64,13 +65,21 @@ class WPE(nn.Module):
         white = whitening(load_diagonal(correlation(heard, heard).detach(), 100 * eps, eps))
         each_tap = torch.eye(self.taps, dtype=planes.dtype, device=planes.device)[:, None]
         noise = ((self.floor / white.shape[-1] * white @ white.mH)[..., None, :, None] * each_tap).flatten(-2)
-        earlier = pad(apply_filters(white, heard), (self.delay + self.taps - 1, 0)).unfold(-1, heard.shape[-1], 1)
-        earlier, clean = earlier[..., : self.taps, :].flatten(2, 3), heard
+        earlier, turned = (self._delayed(apply_filters(mix, heard)) for mix in (white, white * TURN))
+        clean = heard
         for _ in range(self.n_iter):
             weights = valid / clean.square().sum(2, keepdim=True).clamp_min(self.floor + 10 * eps)
-            weighted = earlier * weights
-            covariance = correlation(weighted, earlier) + noise.flatten(2, 3) * weights.sum(-1, keepdim=True)
+            weighted = turned * weights
+            # The real part of TURN times a Hermitian matrix holds all of it, and takes half the arithmetic.
+            both = (weighted.unflatten(2, (2, -1)) @ earlier.unflatten(2, (2, -1)).mT).sum(2)
+            covariance = torch.complex(both + both.mT, both - both.mT) / 2
+            covariance = covariance + noise.flatten(2, 3) * weights.sum(-1, keepdim=True)
             covariance = covariance * (used[..., None] & used[..., None, :])
-            filters = solve(load_diagonal(covariance, eps, eps), correlation(weighted, heard) * used[..., None])
+            filters = solve(load_diagonal(covariance, eps, eps), correlation(weighted, heard) * used[..., None] / TURN)
             clean = heard - apply_filters(filters.mH, earlier)
         return clean * (valid * scale)
+
+    def _delayed(self, planes: Tensor) -> Tensor:
+        """(batch, freq, 2 * mic * tap, frame), the oldest tap first."""
+        padded = pad(planes, (self.delay + self.taps - 1, 0))
+        return padded.unfold(-1, planes.shape[-1], 1)[..., : self.taps, :].flatten(2, 3)

@@ -12,9 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchiva.primitives import kernels
+from torchiva.primitives import kernels, plain
 
 MIN_WORK = 4_000_000  # multiply-adds that repay waking a thread
+MAX_UNKNOWNS = 16  # beyond which LAPACK solves faster
 
 
 def power(filters: Tensor, planes: Tensor, bands: Tensor | None, band_count: int) -> Tensor:
@@ -42,6 +43,8 @@ def weighted_product(matrices: Tensor, planes: Tensor, weights: Tensor, bands: T
 
 
 def solve(matrices: Tensor, columns: Tensor) -> Tensor:
+    if matrices.shape[-1] > MAX_UNKNOWNS:
+        return plain.solve(matrices, columns)
     return _on_stacks(kernels.solve, matrices, columns)
 
 
