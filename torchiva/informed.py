@@ -14,6 +14,8 @@ from torchiva.geometry import MicArray
 from torchiva.localization.cnn import PhaseMapCNN
 from torchiva.weights import load_localizer, shipped_weights
 
+BETA = 0.9  # the thesis has 0.6, but a fine-tuned CNN's pilot deserves more trust
+
 
 class InformedIVA(nn.Module):
     """The CNN's posterior in a region of interest is the pilot of one causal pass of online SIVA.
@@ -24,7 +26,7 @@ class InformedIVA(nn.Module):
         array: The one that the weights were trained for. The shipped ones fit `MicArray.linear(4, 0.08)` at 16 kHz.
         weights: A file from `torchiva-train localizer` or `informed`, or a network. By default, the shipped CNN that
             was fine-tuned through the separator.
-        rule: `SIVA()` by default.
+        rule: `SIVA(beta=0.9)` by default.
         hard: Whether the activation is hard (4.7) or soft (4.6).
         threshold: The probability from which the target counts as active.
         all_microphones: Whether the pilot's magnitude comes from all microphones (4.9) or the first (4.8).
@@ -45,7 +47,7 @@ class InformedIVA(nn.Module):
             weights if isinstance(weights, PhaseMapCNN) else load_localizer(weights or shipped_weights("informed"))
         )
         self.network.require(check_array(array), sample_rate)
-        self.array, self.stft, self.separator = array, self.network.stft, Online(rule or SIVA())
+        self.array, self.stft, self.separator = array, self.network.stft, Online(rule or SIVA(beta=BETA))
         self.hard, self.threshold, self.all_microphones = hard, threshold, all_microphones
 
     def forward(self, waveform: Tensor, azimuth: float | Tensor, lengths: Lengths = None) -> Tensor:

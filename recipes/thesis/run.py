@@ -4,6 +4,7 @@ import torch
 
 from recipes.common import RATE, keep, machine, panels, report, speech_parser, table
 from recipes.thesis.experiment import SECONDS, Experiment, Score
+from torchiva.informed import BETA
 
 PER_ETA = 0.15  # our step size for each unit of the thesis' learning rate, so that its 10 is our default
 COLUMNS = ["Configuration 1", "Published", "Configuration 2", "Published"]
@@ -35,7 +36,8 @@ def pilots_table(experiment: Experiment, informed: Score) -> str:
         ),
         ("SIVA, noisy oracle, above -40 dB as printed", experiment.siva(experiment.noisy_pilot(dominant=False))),
         ("SIVA, CNN trained on noise", informed, "6.75 / 0.17", "8.15 / 0.17"),
-        ("SIVA, CNN fine-tuned: `InformedIVA`", experiment.siva(experiment.cnn_pilot("informed"))),
+        ("SIVA, CNN fine-tuned", experiment.siva(experiment.cnn_pilot("informed"))),
+        (f"The same with beta {BETA}: `InformedIVA`", experiment.siva(experiment.cnn_pilot("informed"), beta=BETA)),
         ("IVA", experiment.iva(), "1.92 / 0.31", "2.15 / 0.33"),
         ("`Extractor` (not causal)", experiment.extractor()),
     ]
