@@ -39,9 +39,15 @@ class Block(nn.Module):
 
 
 class Prediction(NamedTuple):
-    """`gains` (batch, 2, band, frame) for the last output and the remainder, whose sum is the pilot; `confidence`
-    (batch, band, frame), a log weight for each cell; `presence` (batch,), a logit; `memory`, for the next pass; and in a
-    stream, `trust` (batch, 3, band, 1), the log weights of `RunningFit`'s three guesses."""
+    """What one run of the network gives.
+
+    Attributes:
+        gains: (batch, 2, band, frame), for the last output and the remainder, whose sum is the pilot.
+        confidence: (batch, band, frame), a log weight for each cell.
+        presence: (batch,), a logit.
+        memory: For the next pass.
+        trust: In a stream, (batch, 3, band, 1), the log weights of the three guesses in `RunningFit.filters`.
+    """
 
     gains: Tensor
     confidence: Tensor
