@@ -1,7 +1,9 @@
 """Whisper, with features that pass gradients back to the waveform."""
 
 import torch
-from transformers import WhisperForConditionalGeneration, WhisperProcessor
+from transformers import WhisperForConditionalGeneration, WhisperProcessor, logging
+
+logging.set_verbosity_error()
 
 MAX_TOKENS = 80
 
