@@ -236,7 +236,7 @@ X = torch.ones(3, 9, 100, dtype=torch.complex64)
         (lambda: AuxIVE()(X, lengths=torch.tensor(0.5)), "whole numbers"),
         (lambda: AuxIVE(reference=3)(X), "only 3"),
         (lambda: AuxIVA(source_model="cauchy"), "'laplace', 'gauss' or a callable"),
-        (lambda: AuxIVA(source_model=torch.sum)(X), r"must map \(1, 3, 9, 100\)"),
+        (lambda: AuxIVA(source_model=torch.sum)(X), r"must keep the shape \(1, 3, 9, 100\)"),
         (lambda: AuxIVA(update="fast"), "'ip', 'ip2', 'iss'"),
         (lambda: AuxIVA(n_sources=2, update="iss")(X), "use ip or ip2"),
         (lambda: Online(AuxIVA(source_model=NMF()))(X), "cannot run online"),
