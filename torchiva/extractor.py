@@ -108,7 +108,8 @@ class Extractor(nn.Module):
                 weights, so by default these are the shipped ones, whatever this module holds.
         """
         if not isinstance(weights, PilotNetwork):
-            weights = load_network(weights, "stream").requires_grad_(False).to(self.network.head.weight)
+            weights = load_network(weights, "stream").requires_grad_(False)
+            weights.to(self.network.head.weight, memory_format=torch.channels_last)  # type: ignore[call-overload]
         return Stream(weights, self.array, self.sample_rate, azimuth, elevation, latency)
 
     def apply_filters(self, filters: Tensor, waveform: Tensor) -> Tensor:
