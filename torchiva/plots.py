@@ -51,8 +51,7 @@ def _drawing(path: Path, size: tuple[float, float]) -> Iterator[Figure]:
 def direction_over_time(path: Path, localizer: Localizer, clip: Clip, talkers: Sequence[float]) -> None:
     """The posterior, with a line at each of the `talkers`' azimuths."""
     columns = []
-    for index, piece in enumerate(clip.pieces()):
-        posterior = localizer(piece[:, clip.overlap * (index > 0) :])
+    for posterior in map(localizer, clip.disjoint_pieces()):
         columns.append(adaptive_avg_pool1d(posterior, min(posterior.shape[1], 1 + COLUMNS // clip.piece_count)))
     first, last = localizer.azimuths[[0, -1]].tolist()
     with _drawing(path, (9, 4)) as figure:

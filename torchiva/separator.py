@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from torchiva.bss.auxiva import AuxIVA
 from torchiva.bss.nmf import NMF
+from torchiva.bss.rule import offset_bins
 from torchiva.channels import reference_channel
 from torchiva.checks import check_sample_rate, check_waveform, flatten_batch, full_precision, require_finite
 from torchiva.extractor import Extractor
@@ -80,7 +81,7 @@ def _separate_blindly(waveform: Tensor, sample_rate: int, n_sources: int | None)
         covariance = (x @ x.mH).detach()
         components = torch.linalg.eigh(covariance).eigenvectors[..., -max(2, n_sources) :]
         y = fine(rough((components.mH @ x).transpose(1, 2)))
-        reference = reference_channel(covariance[:, 2:].sum(1))
+        reference = reference_channel(covariance[:, offset_bins(x.shape[1]) :].sum(1))
         heard = x[torch.arange(len(x), device=x.device), :, reference][:, None]
         scale = (heard * y.conj()).sum(-1, keepdim=True) / ((y * y.conj()).real.sum(-1, keepdim=True) + 1e-20)
         speech = stft.inverse(y * scale, flat.shape[-1]) * level

@@ -74,6 +74,8 @@ class Tracker:
             sample_rate / self.stft.n_fft,
             math.exp(-self.block / sample_rate / MEMORY_SECONDS),
         )
+        self.frequencies = self.stft.frequencies(sample_rate, positions)
+        self.diffuse = diffuse_coherence(positions, self.frequencies)
 
     def start(self) -> Knowledge:
         batch, mics, _ = self.positions.shape
@@ -130,9 +132,8 @@ class Tracker:
         key = torch.cat([angles, usable], 1)
         if last and is_readable(key) and key.equal(last.key):
             return last
-        frequencies = torch.arange(self.stft.hop + 1, dtype=angles.dtype, device=angles.device) * self.bin_hertz
-        wave = steering_vectors(self.positions, unit_vector(*angles.T)[:, None], frequencies)
-        fields = torch.stack([wave.mT * wave.conj(), diffuse_coherence(self.positions, frequencies).to(wave.dtype)], 1)
+        wave = steering_vectors(self.positions, unit_vector(*angles.T)[:, None], self.frequencies)
+        fields = torch.stack([wave.mT * wave.conj(), self.diffuse.to(wave.dtype)], 1)
         aim = Aim.of(self.positions, usable, angles[:, 0], angles[:, 1], self.bin_hertz)
         return Bearing(key, aim, fields * (usable[:, None] & usable[..., None])[:, None, None])
 

@@ -78,9 +78,8 @@ class Scenes(Dataset[Example]):
         size = next_fast_len(samples + taps.shape[-1], real=True)
         frequencies = torch.fft.rfftfreq(size, 1 / SAMPLE_RATE)
 
-        lead = min(samples // 3, 1.5 * SAMPLE_RATE) * (
-            rng.random() < 0.4
-        )  # real recordings often open with noise alone
+        # Real recordings often open with noise alone.
+        lead = min(samples // 3, 1.5 * SAMPLE_RATE) * (rng.random() < 0.4)
 
         def image(source: Source, at: int, decibels: float) -> Tensor:
             start = int(lead * rng.uniform(0.3, 1)) if source is self.voice else 0

@@ -73,10 +73,8 @@ def _principal_vector(matrices: Tensor) -> Tensor:
     (a, b), (c, d) = (row.unbind(-1) for row in matrices.unbind(-2))
     scale = (a + d).real.abs().reciprocal()
     half, b, c, tie = (a - d) * (scale / 2), b * scale, c * scale, 3 * torch.finfo(a.dtype).eps ** 0.5
-    upright, one = (
-        (half.real >= -tie) | (c == 0),
-        torch.ones_like(c),
-    )  # of its two forms, the one in which nothing cancels
+    upright = (half.real >= -tie) | (c == 0)  # of its two forms, the one in which nothing cancels
+    one = torch.ones_like(c)
     shrink = (((half * half + b * c).real.abs() + tie**2).sqrt() + half.where(half.real >= 0, -half)).reciprocal()
     return torch.stack([one.where(upright, b * shrink), (c * shrink).where(upright, one)], -1)[..., None]
 

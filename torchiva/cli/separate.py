@@ -57,7 +57,8 @@ def _blindly(args: Namespace, clip: Clip) -> int:
     if clip.frames * len(clip.channels) > MAX_BLIND_SAMPLES:
         seconds = MAX_BLIND_SAMPLES // (len(clip.channels) * clip.sample_rate)
         raise ValueError(f"blind separation takes up to {seconds} s of this recording: cut it, or give --array")
-    device, recording, health = choose_device(args.device), clip.whole(), ChannelHealth(clip.channels)
+    device, health = choose_device(args.device), ChannelHealth(clip.channels)
+    recording = torch.cat([*clip.disjoint_pieces()], 1)
     health.add(recording)
     warn(*health.faults())
     recording = dereverberate(recording.to(device), clip.sample_rate) if args.dereverb else recording.to(device)

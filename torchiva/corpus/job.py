@@ -66,9 +66,9 @@ class Clip:
                 piece = torch.cat([piece[:, -self.overlap :], fresh], 1)
                 yield piece
 
-    def whole(self) -> Tensor:
-        """The clip as (mic, time), however long it is."""
-        return torch.cat([piece[:, self.overlap * (index > 0) :] for index, piece in enumerate(self.pieces())], 1)
+    def disjoint_pieces(self) -> Iterator[Tensor]:
+        """As `pieces`, but with each sample only once."""
+        return (piece[:, self.overlap * (index > 0) :] for index, piece in enumerate(self.pieces()))
 
 
 def find_clip(

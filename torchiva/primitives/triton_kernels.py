@@ -74,13 +74,19 @@ def covariance(
 
 
 @triton.jit
+def _stack_indices(STACK_TILE: tl.constexpr, HEIGHT_TILE: tl.constexpr, WIDTH_TILE: tl.constexpr) -> tuple:
+    """This program's matrices, and their rows and columns, each along its own axis."""
+    job = tl.program_id(0).to(tl.int64) * STACK_TILE + tl.arange(0, STACK_TILE)[:, None, None]
+    return job, tl.arange(0, HEIGHT_TILE)[None, :, None], tl.arange(0, WIDTH_TILE)[None, None, :]
+
+
+@triton.jit
 def matmul(
     left: tl.tensor, right: tl.tensor, out: tl.tensor, count: int,
     HEIGHT: tl.constexpr, INNER: tl.constexpr, WIDTH: tl.constexpr,
     STACK_TILE: tl.constexpr, HEIGHT_TILE: tl.constexpr, WIDTH_TILE: tl.constexpr,
 ) -> None:  # fmt: skip
-    job = tl.program_id(0).to(tl.int64) * STACK_TILE + tl.arange(0, STACK_TILE)[:, None, None]
-    i, j = tl.arange(0, HEIGHT_TILE)[None, :, None], tl.arange(0, WIDTH_TILE)[None, None, :]
+    job, i, j = _stack_indices(STACK_TILE, HEIGHT_TILE, WIDTH_TILE)
     real = tl.zeros((STACK_TILE, HEIGHT_TILE, WIDTH_TILE), tl.float32)
     imag = tl.zeros_like(real)
     for k in tl.static_range(INNER):
@@ -106,8 +112,7 @@ def solve(
     STACK_TILE: tl.constexpr, HEIGHT_TILE: tl.constexpr, WIDTH_TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     """Gauss-Jordan elimination with partial pivoting. `WIDTH_TILE` spans both the matrix and its columns."""
-    job = tl.program_id(0).to(tl.int64) * STACK_TILE + tl.arange(0, STACK_TILE)[:, None, None]
-    i, j = tl.arange(0, HEIGHT_TILE)[None, :, None], tl.arange(0, WIDTH_TILE)[None, None, :]
+    job, i, j = _stack_indices(STACK_TILE, HEIGHT_TILE, WIDTH_TILE)
     live = (job < count) & (i < HEIGHT)
     column, in_columns = (job * HEIGHT + i) * WIDTH + j - INNER, live & (j >= INNER) & (j < INNER + WIDTH)
     real, imag = _load(left, (job * HEIGHT + i) * INNER + j, live & (j < INNER))
