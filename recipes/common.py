@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 
-from torchiva.audio import read_audio
 from torchiva.cli.demo import CLIP, MICROPHONES
+from torchiva.io.audio import read_audio
 from torchiva.metrics import si_sdr
 
 RATE = 16_000

@@ -5,9 +5,9 @@ import soundfile
 import torch
 
 from torchiva import MicArray
-from torchiva.audio import read_audio
 from torchiva.cli import main
 from torchiva.cli.demo import CLIP, MICROPHONES
+from torchiva.io.audio import read_audio
 from torchiva.metrics import si_sdr
 
 RATE = 16_000

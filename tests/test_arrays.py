@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from support import RATE, error, plane_wave
 
 from torchiva import MicArray
-from torchiva.array_files import PRESETS
-from torchiva.array_spec import parse_array
+from torchiva.geometry.spec import parse_array
+from torchiva.io.array_files import PRESETS
 
 POSITIONS = [[0.03, 0.0, 0.0], [-0.015, 0.026, 0.0], [-0.015, -0.026, 0.0]]
 

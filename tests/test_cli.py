@@ -10,8 +10,8 @@ import torch
 from support import LINE, LINE_SPEC, RATE, error, gain, run, write
 
 from torchiva import Extractor
-from torchiva.audio import read_audio
 from torchiva.corpus import job
+from torchiva.io.audio import read_audio
 
 
 @pytest.fixture(autouse=True)

@@ -7,7 +7,7 @@ import torch
 from support import LINE, LINE_SPEC, RATE, error, gain, plane_wave, run, voices, write
 
 from torchiva import InformedIVA, Localizer, MicArray, PhaseMapCNN
-from torchiva.localization.grid import peaks
+from torchiva.localization.peaks import peaks
 from torchiva.weights import load_localizer
 
 CIRCLE = MicArray.circular(6, 0.05)

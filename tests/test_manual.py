@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 from support import RATE, run, write
+
 from torchiva.training import cli as training
 
 ROOT = Path(__file__).parent.parent

@@ -9,6 +9,10 @@ import pytest
 import pytorch_lightning as pl
 import torch
 from support import LINE, LINE_SPEC, RATE, voices, write
+
+from torchiva import Extractor, InformedIVA, MicArray
+from torchiva.networks.mask import MaskNetwork
+from torchiva.simulation import Room
 from torchiva.training.bank import RoomBank
 from torchiva.training.cli import main
 from torchiva.training.clip_task import ClipTraining
@@ -18,10 +22,6 @@ from torchiva.training.recipe import Recipe
 from torchiva.training.run import train
 from torchiva.training.scenes import Scenes
 from torchiva.training.sources import synthetic_noise, synthetic_voice
-
-from torchiva import Extractor, InformedIVA, MicArray
-from torchiva.pilots.network import PilotNetwork
-from torchiva.simulation import Room
 from torchiva.weights import load_localizer, load_network
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
@@ -61,7 +61,7 @@ def test_batches_depend_only_on_their_index(scenes):
 
 
 def test_a_waveform_loss_reaches_every_parameter(scenes, device):
-    module = ClipTraining(PilotNetwork(), 0.01, 1).to(device)
+    module = ClipTraining(MaskNetwork(), 0.01, 1).to(device)
     batch = type(scenes[0])(*(part.to(device) for part in scenes[0]))
     module(batch)[0].backward()
     assert all(parameter.grad.isfinite().all() and parameter.grad.any() for parameter in module.parameters())
@@ -80,7 +80,7 @@ def test_a_short_run_lowers_the_loss(recipe, scenes):
             return sum(ClipTraining(network, 1, 1)(scenes[i])[0] for i in range(500, 506))
 
     torch.manual_seed(recipe.seed)
-    before = loss(PilotNetwork(WIDTHS, 2))
+    before = loss(MaskNetwork(WIDTHS, 2))
     weights = train(replace(recipe, epochs=1, steps_per_epoch=70, learning_rate=0.03))
     assert loss(load_network(weights)) < before - 6
 
@@ -153,7 +153,7 @@ def test_two_processes_equal_one_with_twice_the_steps_summed(recipe, tmp_path):
         subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stdout.count("Weights:") == 1
     )
     torch.manual_seed(recipe.seed)
-    start = torch.nn.utils.parameters_to_vector(PilotNetwork(WIDTHS, 2).parameters())
+    start = torch.nn.utils.parameters_to_vector(MaskNetwork(WIDTHS, 2).parameters())
     one, two = parameters(train(replace(recipe, accumulate=2))), parameters(tmp_path / "two/pilot.safetensors")
     assert (one - two).norm() < 0.1 * (one - start).norm()
 

@@ -15,16 +15,16 @@ if TYPE_CHECKING:
     from torchiva.bss.online import Online
     from torchiva.bss.siva import SIVA
     from torchiva.bss.wpe import WPE
+    from torchiva.core.stft import STFT
     from torchiva.corpus.runner import extract_corpus
-    from torchiva.dereverberation import dereverberate
-    from torchiva.extractor import Extractor
-    from torchiva.geometry import MicArray
-    from torchiva.informed import InformedIVA
-    from torchiva.localization.cnn import PhaseMapCNN
+    from torchiva.extraction.dereverberation import dereverberate
+    from torchiva.extraction.extractor import Extractor
+    from torchiva.extraction.informed import InformedIVA
+    from torchiva.geometry.array import MicArray
+    from torchiva.localization.localizer import Localizer
     from torchiva.localization.srp import SRPPHAT
-    from torchiva.localizer import Localizer
-    from torchiva.separator import Separator
-    from torchiva.stft import STFT
+    from torchiva.networks.phase_map import PhaseMapCNN
+    from torchiva.separation.separator import Separator
 
 __version__ = "0.2.0"
 __all__ = [
@@ -54,21 +54,21 @@ _HOMES = {
     "AuxIVA": "bss.auxiva",
     "AuxIVE": "bss.auxive",
     "CIVA": "bss.civa",
-    "Extractor": "extractor",
+    "Extractor": "extraction.extractor",
     "FIVE": "bss.five",
     "IVA": "bss.iva",
-    "InformedIVA": "informed",
-    "Localizer": "localizer",
-    "MicArray": "geometry",
+    "InformedIVA": "extraction.informed",
+    "Localizer": "localization.localizer",
+    "MicArray": "geometry.array",
     "NMF": "bss.nmf",
     "Online": "bss.online",
-    "PhaseMapCNN": "localization.cnn",
+    "PhaseMapCNN": "networks.phase_map",
     "SIVA": "bss.siva",
     "SRPPHAT": "localization.srp",
-    "STFT": "stft",
-    "Separator": "separator",
+    "STFT": "core.stft",
+    "Separator": "separation.separator",
     "WPE": "bss.wpe",
-    "dereverberate": "dereverberation",
+    "dereverberate": "extraction.dereverberation",
     "extract_corpus": "corpus.runner",
 }
 

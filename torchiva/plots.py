@@ -14,12 +14,12 @@ from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool1d
 
 from torchiva.corpus.job import Clip
-from torchiva.extractor import Extraction
-from torchiva.files import atomic_path
-from torchiva.geometry import MicArray
-from torchiva.localizer import Localizer
-from torchiva.pilots.bands import pilot_stft
-from torchiva.refinement import filter_stft
+from torchiva.extraction.extractor import Extraction
+from torchiva.extraction.passes import filter_stft
+from torchiva.geometry.array import MicArray
+from torchiva.io.files import atomic_path
+from torchiva.localization.localizer import Localizer
+from torchiva.networks.bands import mask_stft
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -71,7 +71,7 @@ def extraction(
 
     `recording` is (mic, time), and `result` is its analysis, with no batch axes.
     """
-    short, long, samples = pilot_stft(sample_rate), filter_stft(sample_rate), recording.shape[1]
+    short, long, samples = mask_stft(sample_rate), filter_stft(sample_rate), recording.shape[1]
     filters, reference = result.filters.cpu(), int(result.reference)
     signals = recording[reference], result.speech.cpu(), long.inverse(result.pilot.cpu(), samples)
     levels = _decibels(short(torch.stack(signals)))

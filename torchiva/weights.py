@@ -11,16 +11,16 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 
-from torchiva.files import atomic_path
-from torchiva.localization.cnn import PhaseMapCNN
-from torchiva.pilots.bands import HOP_SECONDS
-from torchiva.pilots.network import PilotNetwork
+from torchiva.io.files import atomic_path
+from torchiva.networks.bands import HOP_SECONDS
+from torchiva.networks.mask import MaskNetwork
+from torchiva.networks.phase_map import PhaseMapCNN
 
 FORMAT_VERSION = 1
 KEY = "torchiva"
 USES = {"pilot": "Extractor", "stream": "Extractor.stream", "localizer": "InformedIVA"}
 
-Network = PilotNetwork | PhaseMapCNN
+Network = MaskNetwork | PhaseMapCNN
 
 
 def shipped_weights(name: str = "pilot") -> Path:
@@ -41,9 +41,9 @@ def save_network(network: Network, path: str | PathLike[str], kind: str, recipe:
         scratch.write_bytes(save(tensors, {KEY: json.dumps(header)}))
 
 
-def load_network(path: str | PathLike[str] | None = None, kind: str = "pilot") -> PilotNetwork:
+def load_network(path: str | PathLike[str] | None = None, kind: str = "pilot") -> MaskNetwork:
     """The pilot network at `path`, or the shipped one, for clips ("pilot") or for streams ("stream")."""
-    return cast(PilotNetwork, read_weights(path or shipped_weights(kind), [kind]))
+    return cast(MaskNetwork, read_weights(path or shipped_weights(kind), [kind]))
 
 
 def load_localizer(path: str | PathLike[str] | None = None) -> PhaseMapCNN:
@@ -66,7 +66,7 @@ def read_weights(path: str | PathLike[str], kinds: list[str]) -> Network:
             if header["kind"] not in kinds:
                 raise ValueError(f"{path} holds weights for {USES[header['kind']]}, not for {USES[kinds[0]]}")
             with torch.random.fork_rng([]):  # building the layers must not move the caller's random sequence
-                network: Network = (PhaseMapCNN if "localizer" in kinds else PilotNetwork)(**header["network"])
+                network: Network = (PhaseMapCNN if "localizer" in kinds else MaskNetwork)(**header["network"])
             network.load_state_dict({name: file.get_tensor(name) for name in file.keys()})  # noqa: SIM118
     except (SafetensorError, json.JSONDecodeError, KeyError, TypeError, RuntimeError) as error:
         raise ValueError(f"{path} is damaged, or is not a torchiva weights file") from error

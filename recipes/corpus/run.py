@@ -13,7 +13,7 @@ import torch
 
 from recipes.common import RATE, TORCHIVA, gain, machine, measure_process, report, speech_parser, table, talkers
 from torchiva import Extractor, MicArray
-from torchiva.audio import read_audio
+from torchiva.io.audio import read_audio
 from torchiva.simulation import Room, Scene, render
 
 ROOM = Room((6.5, 5.5, 3), 0.3, (3.1, 2.6, 1.2))

@@ -10,7 +10,7 @@ import torch
 
 from recipes.common import RATE, talkers
 from torchiva import MicArray
-from torchiva.audio import read_audio
+from torchiva.io.audio import read_audio
 from torchiva.simulation import random_array, random_room, render
 
 LINE = MicArray.linear(4, 0.08)

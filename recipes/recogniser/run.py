@@ -5,9 +5,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from torchiva.training.clip_task import ClipTraining
-from torchiva.training.recipe import read_recipe
-from torchiva.training.run import train
 from torchmetrics.functional.text import word_error_rate
 
 from recipes.common import RATE, report, speech_parser, table, talkers
@@ -17,6 +14,9 @@ from recipes.recogniser.whisper import Whisper
 from recipes.thesis.experiment import ARRAY, CONFIGURATIONS, ROOM
 from torchiva import Extractor, MicArray
 from torchiva.simulation import Scene, render
+from torchiva.training.clip_task import ClipTraining
+from torchiva.training.recipe import read_recipe
+from torchiva.training.run import train
 
 MODEL, SECONDS, STEPS = "openai/whisper-base", 10, 60
 RECOGNISER_WEIGHT = 20  # for each nat a token, beside 1 for each dB

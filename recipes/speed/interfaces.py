@@ -8,13 +8,13 @@ from pathlib import Path
 
 import soundfile
 import torch
-from torchiva.training.clip_task import ClipTraining
-from torchiva.training.data import SceneData
-from torchiva.training.recipe import read_recipe
 
 import torchiva
 from recipes.common import ONE_THREAD, RATE, table
 from recipes.speed.workload import SHORT, best_time, make_scene
+from torchiva.training.clip_task import ClipTraining
+from torchiva.training.data import SceneData
+from torchiva.training.recipe import read_recipe
 from torchiva.weights import load_network
 
 SIZES = [(4, 10, 1), (4, 1, 1), (4, 100, 1), (4, 5, 16), (2, 10, 1), (8, 10, 1), (16, 10, 1)]  # mics, seconds, clips

@@ -4,7 +4,7 @@ import torch
 
 from recipes.common import RATE, keep, machine, panels, report, speech_parser, table
 from recipes.thesis.experiment import SECONDS, Experiment, Score
-from torchiva.informed import BETA
+from torchiva.extraction.informed import BETA
 
 PER_ETA = 0.15  # our step size for each unit of the thesis' learning rate, so that its 10 is our default
 COLUMNS = ["Configuration 1", "Published", "Configuration 2", "Published"]

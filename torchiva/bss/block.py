@@ -8,8 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchiva.checks import Lengths, flatten_batch, for_each_item, require_finite, require_tensor
-from torchiva.geometry import MAX_MICROPHONES
+from torchiva.core.checks import MAX_MICROPHONES, Lengths, flatten_batch, for_each_item, require_finite, require_tensor
 from torchiva.primitives import covariance, load_diagonal, to_planes
 
 

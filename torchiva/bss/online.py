@@ -9,8 +9,8 @@ from torchiva.bss.block import Block, Inputs
 from torchiva.bss.rule import Rule, Separation, offset_bins
 from torchiva.bss.scaling import mixing_vectors, restore_scale
 from torchiva.bss.state import OnlineState
-from torchiva.channels import dead_channels, reference_channel, usable_channels
-from torchiva.checks import Lengths, full_precision
+from torchiva.channels.judge import dead_channels, reference_channel, usable_channels
+from torchiva.core.checks import Lengths, full_precision
 from torchiva.primitives import correlation, from_planes, matmul
 
 SILENCE = 1e-10  # of the loudest block's power so far; the state holds still below it

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torchiva.bss import source_models
 from torchiva.bss.block import Block, Inputs, check_spectrogram, read_inputs
 from torchiva.bss.scaling import mixing_vectors, restore_scale
-from torchiva.channels import reference_channel, usable_channels
-from torchiva.checks import Lengths, flatten_batch, full_precision, inside
+from torchiva.channels.judge import reference_channel, usable_channels
+from torchiva.core.checks import Lengths, flatten_batch, full_precision, inside
 from torchiva.primitives import apply_filters, covariance, identity, inverse, load_diagonal, whitening
 
 

@@ -7,7 +7,7 @@ import sys
 from importlib import import_module
 
 from torchiva.cli.arguments import build_parser
-from torchiva.files import describe_error
+from torchiva.io.files import describe_error
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import NoReturn
 
 from torchiva import __version__
-from torchiva.array_files import PRESETS
-from torchiva.tables import parse_number
+from torchiva.io.presets import PRESETS
+from torchiva.io.tables import parse_number
 
 
 class _Parser(argparse.ArgumentParser):

@@ -7,9 +7,9 @@ import sys
 from argparse import Namespace
 from collections import Counter
 
-from torchiva.array_spec import parse_array
 from torchiva.corpus import report
 from torchiva.corpus.runner import extract_corpus
+from torchiva.geometry.spec import parse_array
 
 FAILURES_SHOWN = 10
 SETTINGS = ("elevation", "channels", "weights", "dereverb", "device", "batch_size")

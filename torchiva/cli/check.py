@@ -6,11 +6,11 @@ from argparse import Namespace
 
 import torch
 
-from torchiva.array_spec import parse_array
+from torchiva.channels.report import ChannelHealth
 from torchiva.corpus.job import find_clip
-from torchiva.diagnosis import ChannelHealth
-from torchiva.geometry import MicArray
-from torchiva.localization.fit import GOOD_FIT, MIN_CLARITY, GeometryFit
+from torchiva.geometry.array import MicArray
+from torchiva.geometry.spec import parse_array
+from torchiva.localization.geometry_fit import GOOD_FIT, MIN_CLARITY, GeometryFit
 from torchiva.primitives import unfused
 
 HALF_HEIGHT = 6  # rows; a character is about half as wide as it is tall

@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from torchiva.corpus.job import Clip
 from torchiva.corpus.output import Outcome
-from torchiva.extractor import PRESENT
+from torchiva.extraction.extractor import PRESENT
 from torchiva.primitives import unfused
 
 FUSE_FROM = 4_000_000  # samples times channels, from which the fused kernels repay the time that they take to load

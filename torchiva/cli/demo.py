@@ -8,9 +8,9 @@ from pathlib import Path
 import torch
 
 from torchiva import plots
-from torchiva.audio import read_audio, write_audio
-from torchiva.extractor import Extractor
-from torchiva.geometry import MicArray
+from torchiva.extraction.extractor import Extractor
+from torchiva.geometry.array import MicArray
+from torchiva.io.audio import read_audio, write_audio
 from torchiva.metrics import si_sdr
 from torchiva.primitives import unfused
 

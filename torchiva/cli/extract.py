@@ -6,12 +6,12 @@ from argparse import Namespace
 from collections.abc import Iterator
 
 from torchiva import plots
-from torchiva.array_spec import parse_array
 from torchiva.cli.common import announce, kernels_for, refuse_overwriting, warn, with_progress
 from torchiva.corpus.engine import Engine
 from torchiva.corpus.job import Job, find_clip
 from torchiva.corpus.output import Piece, write_output
-from torchiva.extractor import Extraction
+from torchiva.extraction.extractor import Extraction
+from torchiva.geometry.spec import parse_array
 
 
 def run(args: Namespace) -> int:

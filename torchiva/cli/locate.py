@@ -7,12 +7,12 @@ from argparse import Namespace
 from dataclasses import asdict
 
 from torchiva import plots
-from torchiva.array_spec import parse_array
 from torchiva.cli.common import kernels_for, refuse_overwriting, warn, with_progress
 from torchiva.corpus.job import find_clip
 from torchiva.corpus.survey import survey
-from torchiva.geometry import MicArray
-from torchiva.localizer import Localizer
+from torchiva.geometry.array import MicArray
+from torchiva.geometry.spec import parse_array
+from torchiva.localization.localizer import Localizer
 
 
 def run(args: Namespace) -> int:

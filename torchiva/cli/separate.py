@@ -6,18 +6,18 @@ from argparse import Namespace
 
 import torch
 
-from torchiva.array_spec import parse_array
-from torchiva.audio import write_audio
+from torchiva.channels.report import ChannelHealth
 from torchiva.cli.common import announce, kernels_for, refuse_overwriting, warn, with_progress
 from torchiva.corpus.engine import Engine, choose_device
 from torchiva.corpus.job import Clip, Job, find_clip
 from torchiva.corpus.output import write_output
 from torchiva.corpus.survey import survey
-from torchiva.dereverberation import dereverberate
-from torchiva.diagnosis import ChannelHealth
-from torchiva.geometry import MicArray
-from torchiva.localizer import Localizer
-from torchiva.separator import Separator
+from torchiva.extraction.dereverberation import dereverberate
+from torchiva.geometry.array import MicArray
+from torchiva.geometry.spec import parse_array
+from torchiva.io.audio import write_audio
+from torchiva.localization.localizer import Localizer
+from torchiva.separation.separator import Separator
 
 MAX_BLIND_SAMPLES = 40_000_000  # times channels; blind separation holds the whole recording
 

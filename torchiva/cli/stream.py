@@ -7,12 +7,12 @@ from argparse import Namespace
 
 import torch
 
-from torchiva.array_spec import parse_array
 from torchiva.cli.common import warn
 from torchiva.corpus.job import check_channels
-from torchiva.extractor import Extractor
-from torchiva.geometry import MicArray
-from torchiva.pcm import PcmFormat
+from torchiva.extraction.extractor import Extractor
+from torchiva.geometry.array import MicArray
+from torchiva.geometry.spec import parse_array
+from torchiva.io.pcm import PcmFormat
 
 READ_BYTES = 1 << 16
 

@@ -11,9 +11,9 @@ from torch.nn.utils.rnn import pad_sequence
 
 from torchiva.corpus.job import Clip, Job
 from torchiva.corpus.output import Piece
-from torchiva.dereverberation import dereverberate
-from torchiva.extractor import Extraction, Extractor
-from torchiva.geometry import MicArray
+from torchiva.extraction.dereverberation import dereverberate
+from torchiva.extraction.extractor import Extraction, Extractor
+from torchiva.geometry.array import MicArray
 from torchiva.weights import load_network
 
 

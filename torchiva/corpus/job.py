@@ -11,9 +11,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from torchiva.audio import Recording
-from torchiva.checks import check_sample_rate, require_finite
-from torchiva.geometry import MicArray
+from torchiva.core.checks import check_sample_rate, require_finite
+from torchiva.geometry.array import MicArray
+from torchiva.io.audio import Recording
 
 WHOLE_SECONDS = 30  # up to this length, a recording gets one set of filters
 PIECE_SECONDS = 12  # a longer one gets new filters about this often

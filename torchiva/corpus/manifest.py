@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from torchiva.tables import parse_number, read_text, split_rows
+from torchiva.io.tables import parse_number, read_text, split_rows
 
 MAX_BYTES = 2**28
 UNITS = dict.fromkeys(("azimuth", "elevation"), r"°|deg(rees?)?") | dict.fromkeys(("start", "end"), r"s|secs?|seconds?")

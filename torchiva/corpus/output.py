@@ -10,10 +10,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from torchiva.audio import read_comment, writing
+from torchiva.channels.report import ChannelHealth
 from torchiva.corpus.job import Clip, Job
-from torchiva.diagnosis import ChannelHealth
-from torchiva.extractor import PRESENT
+from torchiva.extraction.extractor import PRESENT
+from torchiva.io.audio import read_comment, writing
 
 
 @dataclass(frozen=True)

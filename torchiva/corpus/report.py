@@ -7,7 +7,7 @@ from pathlib import Path
 
 from torchiva.corpus.job import Job
 from torchiva.corpus.output import Outcome
-from torchiva.files import atomic_path
+from torchiva.io.files import atomic_path
 
 NAME = "report.csv"
 HEADER = ("path", "output", "azimuth", "status", "reason", "presence", "azimuth_found")

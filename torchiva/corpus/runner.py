@@ -21,8 +21,8 @@ from torchiva.corpus.output import Outcome, Piece, earlier_outcome, write_output
 from torchiva.corpus.plan import plan_jobs
 from torchiva.corpus.processes import join_team
 from torchiva.corpus.report import check_report_path, write_report
-from torchiva.files import describe_error, remove_scratch_files
-from torchiva.geometry import MicArray
+from torchiva.geometry.array import MicArray
+from torchiva.io.files import describe_error, remove_scratch_files
 from torchiva.weights import shipped_weights
 
 CPU_BATCH, GPU_BATCH = 640_000, 40_000_000  # samples times channels: 10 s and about 10 minutes of 4 at 16 kHz

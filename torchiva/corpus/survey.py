@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from torchiva.channels.report import ChannelHealth
 from torchiva.corpus.job import Clip
-from torchiva.diagnosis import ChannelHealth
-from torchiva.geometry import angle_between
-from torchiva.localization.grid import PEAK_GAP
-from torchiva.localizer import CONFIRMED, Localizer
+from torchiva.geometry.steering import angle_between
+from torchiva.localization.localizer import CONFIRMED, Localizer
+from torchiva.localization.peaks import PEAK_GAP
 
 
 @dataclass

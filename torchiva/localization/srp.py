@@ -5,12 +5,14 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
-from torchiva.checks import Lengths, check_array, check_sample_rate, flatten_waveform, full_precision, inside
-from torchiva.constants import constant
-from torchiva.geometry import MicArray, angle_between, steering_vectors, unit_vector
-from torchiva.localization.grid import azimuth_grid, check_source_count, peaks
+from torchiva.core.checks import Lengths, check_sample_rate, full_precision, inside
+from torchiva.core.constants import constant
+from torchiva.core.stft import STFT
+from torchiva.geometry.array import MicArray
+from torchiva.geometry.inputs import check_array, flatten_waveform
+from torchiva.geometry.steering import angle_between, steering_vectors, unit_vector
+from torchiva.localization.peaks import azimuth_grid, check_source_count, peaks
 from torchiva.primitives import covariance, power, to_planes
-from torchiva.stft import STFT
 
 BAND = (300.0, 7000.0)  # hertz
 ELEVATIONS = (0.0, 20.0, 35.0, 50.0, 65.0)  # searched unless the array is a line

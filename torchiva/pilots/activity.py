@@ -7,8 +7,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from torchiva.geometry import angle_between
-from torchiva.stft import STFT
+from torchiva.core.stft import STFT
+from torchiva.geometry.steering import angle_between
 
 
 def oracle_activity(target: Tensor, rest: Tensor | None = None, threshold_db: float = -40.0) -> Tensor:

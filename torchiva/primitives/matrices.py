@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from torchiva.constants import kept
+from torchiva.core.constants import kept
 from torchiva.primitives.dispatch import solve
 
 

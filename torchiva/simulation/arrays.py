@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from torchiva.geometry import MicArray
+from torchiva.geometry.array import MicArray
 
 
 def random_array(count: int, rng: np.random.Generator) -> MicArray:

@@ -6,8 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchiva.geometry import MicArray, diffuse_coherence
-from torchiva.stft import STFT
+from torchiva.core.stft import STFT
+from torchiva.geometry.array import MicArray
+from torchiva.geometry.steering import diffuse_coherence
 
 
 def white_noise(rng: np.random.Generator, *shape: int) -> Tensor:

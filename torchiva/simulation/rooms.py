@@ -9,9 +9,10 @@ import pyroomacoustics as pra
 import torch
 from torch import Tensor
 
-from torchiva.geometry import SPEED_OF_SOUND, MicArray, unit_vector
+from torchiva.core.stft import STFT
+from torchiva.geometry.array import MicArray
+from torchiva.geometry.steering import SPEED_OF_SOUND, unit_vector
 from torchiva.simulation.noise import diffuse_noise
-from torchiva.stft import STFT
 
 MAX_ORDER = 40
 EARLY_ORDER = 10

@@ -9,7 +9,7 @@ import torch
 from scipy.fft import next_fast_len
 from torch import Tensor
 
-from torchiva.geometry import MicArray
+from torchiva.geometry.array import MicArray
 from torchiva.simulation.noise import diffuse_noise, white_noise
 
 

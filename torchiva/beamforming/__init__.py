@@ -1,0 +1,1 @@
+"""The weighted multichannel Wiener filter, for clips and streams."""

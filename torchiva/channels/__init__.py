@@ -1,0 +1,1 @@
+"""Which microphones can be trusted, and when."""

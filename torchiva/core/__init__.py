@@ -1,0 +1,1 @@
+"""The transform, checks on input, and constant tensors."""

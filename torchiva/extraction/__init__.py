@@ -1,0 +1,1 @@
+"""One talker of a recording."""

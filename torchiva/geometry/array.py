@@ -1,0 +1,152 @@
+"""Where the microphones are."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from os import PathLike
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchiva.core.checks import MAX_MICROPHONES
+from torchiva.core.constants import constant, on_device
+from torchiva.geometry.steering import angle_between, distances, steering_vectors, unit_vector
+from torchiva.io.presets import PRESETS
+
+MIN_SPACING = 1e-3  # metres
+MAX_APERTURE = 3.0  # metres
+
+
+class MicArray:
+    """Where the microphones are, in channel order.
+
+    Args:
+        positions: (mic, 2) or (mic, 3) in metres, about any origin.
+        channels: For a device that records more than its microphones: the channel (from 0) that holds each one.
+        channel_count: How many channels that device records. Recordings with this many are cut down to `channels`.
+
+    Attributes:
+        positions: (mic, 3) in float64. Do not change them: make another array.
+        is_line: Whether the microphones are collinear. Such an array hears only the angle from its axis.
+        axis_azimuth: For a line, the azimuth along which it lies, from 0 up to 180 degrees.
+
+    >>> MicArray([[0, 0], [0.05, 0]]).positions.shape
+    torch.Size([2, 3])
+    """
+
+    def __init__(
+        self,
+        positions: Sequence[Sequence[float]] | np.ndarray | Tensor,
+        channels: Sequence[int] | None = None,
+        channel_count: int | None = None,
+    ) -> None:
+        if isinstance(positions, Tensor):
+            positions = positions.detach().cpu().double().numpy()
+        try:
+            points = torch.from_numpy(np.array(positions, dtype=np.float64))
+        except (TypeError, ValueError) as error:
+            raise ValueError("positions must be rows of 2 or 3 numbers, one row for each microphone") from error
+        _check_positions(points)
+        self.positions = torch.nn.functional.pad(points, (0, 3 - points.shape[1]))
+        centred = self.positions - self.positions.mean(0)
+        self._centred, extents = tuple(map(tuple, centred.tolist())), torch.linalg.svdvals(centred)
+        self.is_line = bool(extents[1] < 0.02 * extents[0])
+        x, y, _ = (self.positions[-1] - self.positions[0]).tolist()
+        self.axis_azimuth = round(math.degrees(math.atan2(y, x)), 6) % 180
+        self.channels = list(range(len(points)) if channels is None else channels)
+        self.channel_count = len(points) if channel_count is None else channel_count
+        if len(self.channels) != len(points) or len(
+            set(self.channels) & set(range(min(self.channel_count, 1024)))
+        ) != len(points):
+            raise ValueError(
+                f"expected {len(points)} different channels from 0 to {self.channel_count - 1}, got {self.channels}"
+            )
+
+    @classmethod
+    def linear(cls, count: int, spacing: float) -> MicArray:
+        """A line along +x, centred on the origin, with `spacing` metres between neighbours. Broadside is 90."""
+        _check_layout(count, spacing, "spacing")
+        return cls([[(index - (count - 1) / 2) * spacing, 0] for index in range(count)])
+
+    @classmethod
+    def circular(cls, count: int, radius: float) -> MicArray:
+        """A horizontal circle of `radius` metres. The first microphone is on +x and the rest follow anticlockwise."""
+        _check_layout(count, radius, "radius")
+        azimuths = torch.arange(count, dtype=torch.float64) * 360 / count
+        return cls(radius * unit_vector(azimuths, torch.zeros_like(azimuths)))
+
+    @classmethod
+    def from_file(cls, path: str | PathLike[str]) -> MicArray:
+        """Read a table of `x y` or `x y z` rows, JSON, Acoular XML, or an ODAS configuration."""
+        from torchiva.io.array_files import read_description  # the parsers load only when a file is read
+
+        try:
+            return cls(*read_description(Path(path)))
+        except (ValueError, TypeError) as error:
+            raise ValueError(f"{path}: {error}") from error
+
+    @classmethod
+    def preset(cls, name: str) -> MicArray:
+        """A board by name, such as "respeaker-usb", with its channel map."""
+        if name.lower() not in PRESETS:
+            raise ValueError(f"there is no preset {name!r}: choose from {', '.join(PRESETS)}")
+        return cls(*PRESETS[name.lower()])
+
+    def in_front(self, azimuth: Tensor) -> Tensor:
+        """A line hears a direction and its mirror image alike, so both become the one anticlockwise from its axis."""
+        return self.axis_azimuth + angle_between(azimuth, self.axis_azimuth) if self.is_line else azimuth
+
+    def centred(self, like: Tensor) -> Tensor:
+        """The positions (batch, mic, 3) about their mean, with the batch size, precision and device of `like`."""
+        return constant(like, self._centred).expand(len(like), -1, -1)
+
+    def channels_in(self, count: int) -> list[int] | None:
+        """Which channels of a recording that has `count` hold the microphones, or None if it does not fit."""
+        if count == self.channel_count:
+            return self.channels
+        return list(range(count)) if count == len(self) else None
+
+    def steering(self, frequencies: Tensor, azimuth: float | Tensor, elevation: float | Tensor = 0.0) -> Tensor:
+        """Steering vectors (..., freq, mic) for angles (...) in degrees, at `frequencies` (freq,) in hertz."""
+        like = frequencies.new_empty(1, dtype=torch.result_type(frequencies, 1.0))
+        angles = (on_device(angle, like) for angle in (azimuth, elevation))
+        return steering_vectors(self.centred(like)[0], unit_vector(*angles)[..., None, :], frequencies)[..., 0, :]
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    def __repr__(self) -> str:
+        return f"MicArray({self.positions.round(decimals=6).tolist()})"
+
+
+def _check_count(count: int) -> None:
+    if not 2 <= count <= MAX_MICROPHONES:
+        raise ValueError(f"an array needs 2 to {MAX_MICROPHONES} microphones, but got {count}")
+
+
+def _check_layout(count: int, size: float, name: str) -> None:
+    _check_count(count)
+    if not size > 0:
+        raise ValueError(f"{name} must be a positive number of metres, but got {size}")
+
+
+def _check_positions(points: Tensor) -> None:
+    if points.ndim != 2 or points.shape[1] not in (2, 3):
+        raise ValueError(f"expected positions of shape (mic, 2) or (mic, 3), but got {tuple(points.shape)}")
+    _check_count(len(points))
+    if not points.isfinite().all():
+        raise ValueError("positions hold NaN or infinite values")
+    gaps = distances(points)
+    if gaps.max() > MAX_APERTURE:
+        raise ValueError(
+            f"the array is {gaps.max():g} m across, and the limit is {MAX_APERTURE:g} m: "
+            "positions must be in metres, not millimetres or centimetres"
+        )
+    first, second = divmod(int(gaps.fill_diagonal_(math.inf).argmin()), len(points))
+    if gaps[first, second] < MIN_SPACING:
+        raise ValueError(
+            f"microphones {first + 1} and {second + 1} (counting from 1) are at the same point, or under 1 mm apart"
+        )

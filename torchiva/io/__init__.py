@@ -1,0 +1,1 @@
+"""Files and byte streams: audio, tables, geometry and time marks."""

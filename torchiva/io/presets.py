@@ -1,0 +1,41 @@
+"""Boards by name."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+
+class Description(NamedTuple):
+    """The arguments of `MicArray`."""
+
+    positions: Any
+    channels: list[int] | None = None
+    channel_count: int | None = None
+
+
+def _board(millimetres: list[tuple[float, float]], first: int = 0, channel_count: int | None = None) -> Description:
+    channels = list(range(first, first + len(millimetres))) if channel_count else None
+    return Description([(x / 1000, y / 1000) for x, y in millimetres], channels, channel_count)
+
+
+# From the configurations of ODAS (introlab/odas), kkumatani/distant_speech_recognition and Audio-WestlakeU/NBSS.
+# fmt: off
+PRESETS = {
+    "respeaker-usb": _board([(-32, 0), (0, -32), (32, 0), (0, 32)], first=1, channel_count=6),
+    "respeaker-4": _board([(-40.5, 0), (0, 40.5), (40.5, 0), (0, -40.5)]),
+    "respeaker-6": _board(
+        [(-23.2, 40.1), (-46.3, 0), (-23.2, -40.1), (23.2, -40.1), (46.3, 0), (23.2, 40.1)], channel_count=8
+    ),
+    "matrix-voice": _board([
+        (0, 0), (-38.133, 3.576), (-20.980, 32.043), (11.971, 36.381),
+        (35.908, 13.323), (32.805, -19.767), (4.999, -37.972), (-26.571, -27.584),
+    ]),
+    "uma-8": _board([(0, 0), (0, 43), (37, 21), (37, -21), (0, -43), (-37, -21), (-37, 21)], channel_count=8),
+    "playstation-eye": _board([(0, -30), (0, 10), (0, -10), (0, 30)]),
+    "kinect": _board([(-113, 0), (36, 0), (76, 0), (113, 0)]),
+    "libricss": _board(
+        [(0, 0), *((42.5 * math.cos(k * math.pi / 3), 42.5 * math.sin(k * math.pi / 3)) for k in range(6))]
+    ),
+}
+# fmt: on

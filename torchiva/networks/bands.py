@@ -1,0 +1,57 @@
+"""The time-frequency grid on which the pilot network works. It is the same at every sample rate."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from torchiva.core.constants import kept
+from torchiva.core.stft import STFT
+
+HOP_SECONDS = 0.032
+# (bands, bins in each): single bins up to 750 Hz, where harmonics tell voices apart, then widening up to 8 kHz.
+LAYOUT = ((48, 1), (32, 2), (20, 4), (16, 8), (12, 16))
+WIDTHS = tuple(width for count, width in LAYOUT for _ in range(count))
+BANDS, BINS = len(WIDTHS), sum(WIDTHS)
+
+
+def mask_stft(sample_rate: int) -> STFT:
+    """Frames of about 64 ms. The hop is a multiple of 32 samples, which keeps the transform quick."""
+    hop = 32 * round(HOP_SECONDS * sample_rate / 32)
+    return STFT(2 * hop, hop)
+
+
+@kept
+def band_of_bin(like: Tensor) -> Tensor:
+    """(BINS,): the band of each bin below 8 kHz, on the device of `like`."""
+    return torch.cat(
+        [torch.arange(count * width, device=like.device) // width + WIDTHS.index(width) for count, width in LAYOUT]
+    )
+
+
+def fit_bins(planes: Tensor) -> Tensor:
+    """Crop (batch, freq, ...) at 8 kHz, or fill it up to there with silence."""
+    if planes.shape[1] >= BINS:
+        return planes[:, :BINS].contiguous()
+    return torch.cat([planes, planes.new_zeros(len(planes), BINS - planes.shape[1], *planes.shape[2:])], 1)
+
+
+def band_mean(values: Tensor) -> Tensor:
+    """(batch, BINS, ...) to (batch, BANDS, ...)."""
+    parts = values.split([count * width for count, width in LAYOUT], 1)
+    return torch.cat([part.unflatten(1, shape).mean(2) for part, shape in zip(parts, LAYOUT, strict=True)], 1)
+
+
+def spread_over_bins(values: Tensor, bins: int, oversampling: int = 1) -> Tensor:
+    """(..., BANDS, frame) to (..., bins, frame), for a transform `oversampling` times as long as the pilot's.
+
+    Bins above 8 kHz follow the mean of the bands from 5 to 8 kHz.
+    """
+    above = values[..., -LAYOUT[-1][0] :, :].mean(-2, keepdim=True)
+    return torch.cat([values, above], -2).index_select(-2, _nearest_bands(values, bins, oversampling))
+
+
+@kept
+def _nearest_bands(like: Tensor, bins: int, oversampling: int) -> Tensor:
+    bands = torch.nn.functional.pad(band_of_bin(like), (0, 1), value=BANDS)
+    return bands[((torch.arange(bins, device=like.device) + oversampling // 2) // oversampling).clamp_max(BINS)]

@@ -1,0 +1,1 @@
+"""All talkers of a recording: their tracks, turns and voices."""

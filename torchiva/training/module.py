@@ -1,0 +1,81 @@
+"""The Lightning wrapper that every task shares."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import pytorch_lightning as pl
+import torch
+from pytorch_optimizer import Muon
+from torch import Tensor, nn
+
+from torchiva.metrics import si_sdr
+from torchiva.training.scenes import Example
+
+WARM_UP_STEPS = 30
+DECAY_SHARE = 0.7  # of all steps, over which the learning rate falls to zero
+MAX_GRADIENT_NORM = 5.0
+MAX_SKIPPED_IN_A_ROW = 50
+CEILING = 1e-3  # errors 30 dB below the target stop mattering
+OUTPUT_LAYERS = ("head.weight", "presence.2.weight", "trust.weight")
+
+
+class Training(pl.LightningModule):
+    """Trains `network` for `total_steps` optimizer steps.
+
+    A task's `forward` maps a batch to its loss, and to named figures whose means are logged in validation.
+    """
+
+    def __init__(self, network: nn.Module, learning_rate: float, total_steps: int) -> None:
+        super().__init__()
+        self.network, self.learning_rate, self.total_steps = network.train(), learning_rate, total_steps
+        self.skipped_in_a_row = 0
+
+    def training_step(self, batch: Any) -> Tensor:
+        loss, _ = self(batch)
+        self.log("loss", loss, prog_bar=True, on_step=True, on_epoch=True, batch_size=1)
+        return loss
+
+    def validation_step(self, batch: Any) -> None:
+        for name, values in self(batch)[1].items():
+            mean = values.float().sum() / max(1, values.numel())
+            self.log(name, mean, prog_bar=True, batch_size=values.numel(), sync_dist=True)
+
+    def configure_gradient_clipping(self, *_: Any, **__: Any) -> None:
+        """Clip, and drop a non-finite step. The gradients are averaged by now, so all processes agree."""
+        finite = torch.nn.utils.clip_grad_norm_(self.parameters(), MAX_GRADIENT_NORM).isfinite()
+        self.skipped_in_a_row = 0 if finite else self.skipped_in_a_row + 1
+        self.log("skipped", float(not finite), on_step=False, on_epoch=True, reduce_fx="sum", batch_size=1)
+        if not finite:
+            self.zero_grad(set_to_none=True)
+        if self.skipped_in_a_row >= MAX_SKIPPED_IN_A_ROW:
+            raise FloatingPointError(f"{self.skipped_in_a_row} steps in a row had non-finite gradients")
+
+    def configure_optimizers(self) -> Any:
+        """Muon for the hidden layers' weights, and Adam for the biases and the outputs."""
+        hidden, others = list[Tensor](), list[Tensor]()
+        for name, parameter in self.network.named_parameters():
+            (hidden if parameter.ndim > 1 and name not in OUTPUT_LAYERS else others).append(parameter)
+        optimizer = Muon(
+            [
+                {"params": hidden, "use_muon": True, "lr": self.learning_rate, "weight_decay": 0.02},
+                {"params": others, "use_muon": False, "lr": self.learning_rate / 5},
+            ]
+        )
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, self._rate_factor)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+
+    def _rate_factor(self, step: int) -> float:
+        return min((step + 1) / WARM_UP_STEPS, 1.0, (1 - step / self.total_steps) / DECAY_SHARE)
+
+
+def error_db(estimate: Tensor, target: Tensor, scale: Tensor | None = None) -> Tensor:
+    """The error's power along the last axis, in dB over that of `scale`, which is the target by default."""
+    power = (target if scale is None else scale).square().mean(-1) + 1e-11
+    return 10 * ((estimate - target).square().mean(-1) / power + CEILING).log10()
+
+
+@torch.no_grad()
+def gains(speech: Tensor, batch: Example) -> Tensor:
+    """The SI-SDR gains in dB of the items that have a target."""
+    return (si_sdr(speech, batch.target) - si_sdr(batch.mixture[:, 0], batch.target))[batch.target.any(-1)]
