@@ -9,7 +9,7 @@ from support import RATE, error, plane_wave
 
 from torchiva import MicArray
 from torchiva.geometry.spec import parse_array
-from torchiva.io.array_files import PRESETS
+from torchiva.io.presets import PRESETS
 
 POSITIONS = [[0.03, 0.0, 0.0], [-0.015, 0.026, 0.0], [-0.015, -0.026, 0.0]]
 
@@ -111,7 +111,7 @@ def test_json_acoular_and_odas(tmp_path):
 
 
 def test_presets_and_their_channel_maps():
-    assert [len(MicArray.preset(name)) for name in PRESETS] == [4, 4, 6, 8, 7, 4, 4, 7]
+    assert [len(MicArray.preset(name)) for name in PRESETS] == [4, 4, 6, 8, 7, 4, 4, 7, 7, 4, 6, 16]
     board = parse_array("ReSpeaker-USB")
     assert [board.channels_in(count) for count in (6, 4, 5)] == [[1, 2, 3, 4], [0, 1, 2, 3], None]
 

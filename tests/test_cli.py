@@ -10,7 +10,7 @@ import torch
 from support import LINE, LINE_SPEC, RATE, error, gain, run, write
 
 from torchiva import Extractor
-from torchiva.corpus import job
+
 from torchiva.io.audio import read_audio
 
 

@@ -13,7 +13,7 @@ import torch
 from support import LINE, LINE_SPEC, RATE, error, run, write
 
 from torchiva import Extractor, extract_corpus
-from torchiva.corpus import job
+
 from torchiva.corpus.manifest import Entry, read_manifest
 from torchiva.corpus.plan import plan_jobs
 from torchiva.io.audio import read_audio

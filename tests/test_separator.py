@@ -6,7 +6,7 @@ import torch
 from support import LINE, LINE_SPEC, RATE, error, gain, run, voices, write
 
 from torchiva import Extractor, MicArray, Separator, dereverberate
-from torchiva.cli import separate
+from torchiva.separation import blind
 from torchiva.io.audio import read_audio
 from torchiva.metrics import si_sdr
 from torchiva.simulation import Room, render

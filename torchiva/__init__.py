@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
     from torchiva.networks.phase_map import PhaseMapCNN
     from torchiva.separation.separator import Separator
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "CIVA",
     "FIVE",
@@ -79,6 +80,10 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'torchiva' has no attribute {name!r}")
     return getattr(import_module(f"torchiva.{_HOMES[name]}"), name)
+
+
+if "torch" in sys.modules:
+    import_module("torchiva.geometry.array")  # which lets torch.load open a checkpoint that holds a MicArray
 
 
 def __dir__() -> list[str]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,13 +13,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool1d
 
-from torchiva.corpus.job import Clip
+from torchiva.core.stft import mask_stft
 from torchiva.extraction.extractor import Extraction
 from torchiva.extraction.passes import filter_stft
 from torchiva.geometry.array import MicArray
+from torchiva.geometry.steering import angles_of
 from torchiva.io.files import atomic_path
-from torchiva.localization.localizer import Localizer
-from torchiva.networks.bands import mask_stft
+from torchiva.io.rttm import Turns
+from torchiva.localization.talkers import BLOCK_SECONDS, Talker
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -48,26 +49,39 @@ def _drawing(path: Path, size: tuple[float, float]) -> Iterator[Figure]:
         figure.savefig(scratch, format=path.suffix[1:].lower())
 
 
-def direction_over_time(path: Path, localizer: Localizer, clip: Clip, talkers: Sequence[float]) -> None:
-    """The posterior, with a line at each of the `talkers`' azimuths."""
-    columns = []
-    for posterior in map(localizer, clip.disjoint_pieces()):
-        columns.append(adaptive_avg_pool1d(posterior, min(posterior.shape[1], 1 + COLUMNS // clip.piece_count)))
-    first, last = localizer.azimuths[[0, -1]].tolist()
+def direction_over_time(path: Path, speech: Tensor, azimuths: Tensor, seconds: float, talkers: Sequence[float]) -> None:
+    """The probability of `speech` (direction, frame) over `azimuths`, with a line at each of the `talkers`."""
+    first, last = azimuths[[0, -1]].tolist()
+    columns = adaptive_avg_pool1d(speech, min(speech.shape[1], COLUMNS)).numpy()
     with _drawing(path, (9, 4)) as figure:
         axes = figure.subplots()
-        extent = 0, clip.frames / clip.sample_rate, first, last
-        image = axes.imshow(torch.cat(columns, 1).numpy(), origin="lower", aspect="auto", extent=extent, cmap="Greys")
+        image = axes.imshow(columns, origin="lower", aspect="auto", extent=(0, seconds, first, last), cmap="Greys")
         for azimuth in talkers:
-            axes.axhline(azimuth, color="tab:red", linewidth=0.8, linestyle="--")
+            axes.axhline(first + (azimuth - first) % 360, color="tab:red", linewidth=0.8, linestyle="--")
         axes.set(xlabel="Time (s)", ylabel="Azimuth (degrees)")
-        figure.colorbar(image, label="Probability")
+        figure.colorbar(image, label="Probability of speech")
+
+
+def conversation(path: Path, talkers: Mapping[str, Talker], turns: Mapping[str, Turns], seconds: float) -> None:
+    """Each talker's turns, above their azimuth during them."""
+    with _drawing(path, (10, 4 + len(talkers) / 4)) as figure:
+        who, where = figure.subplots(2, sharex=True, height_ratios=(1 + len(talkers) / 4, 3))
+        for row, (name, talker) in enumerate(talkers.items()):
+            who.broken_barh([(start, end - start) for start, end in turns[name]], (row - 0.4, 0.8), color=f"C{row}")
+            times, speaking = BLOCK_SECONDS * (np.arange(len(talker.path)) + 0.5), np.zeros(len(talker.path), bool)
+            for start, end in turns[name]:
+                speaking |= (times >= start) & (times <= end)
+            where.scatter(times[speaking], angles_of(talker.path)[0].numpy(force=True)[speaking], 6, f"C{row}")
+        who.set_yticks(range(len(talkers)), talkers, parse_math=False)
+        where.set(
+            xlim=(0, seconds), ylim=(-5, 365), yticks=range(0, 361, 60), xlabel="Time (s)", ylabel="Azimuth (degrees)"
+        )
 
 
 def extraction(
     path: Path, array: MicArray, sample_rate: int, recording: Tensor, result: Extraction, azimuth: float
 ) -> None:
-    """Spectrograms before and after, the pilot, and the filters' response to a plane wave from each azimuth.
+    """Spectrograms before and after, the masked estimate, and the filters' response to a plane wave from each azimuth.
 
     `recording` is (mic, time), and `result` is its analysis, with no batch axes.
     """
@@ -82,7 +96,7 @@ def extraction(
     top, height = float(levels[0].max()), sample_rate / 2000
     with _drawing(path, (9, 5)) as figure:
         *panels, last = figure.subplots(2, 2, sharey=True).flat
-        for axes, level, title in zip(panels, levels - top, ("Microphone", "Output", "Pilot"), strict=True):
+        for axes, level, title in zip(panels, levels - top, ("Microphone", "Output", "Masked estimate"), strict=True):
             image = axes.imshow(level, extent=(0, samples / sample_rate, 0, height), vmin=-RANGE, vmax=0, **style)
             axes.set(title=title, xlabel="Time (s)")
         figure.colorbar(image, ax=panels[1], label="Level (dB)")

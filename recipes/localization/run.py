@@ -12,7 +12,8 @@ from recipes.common import RATE, report, speech_parser, table
 from recipes.localization import clips
 from torchiva import SRPPHAT, STFT, Localizer
 from torchiva.geometry.steering import angle_between
-from torchiva.localization.peaks import azimuth_grid, peaks
+from torchiva.geometry.azimuths import azimuth_grid
+from torchiva.localization.peaks import peaks
 from torchiva.weights import load_localizer
 
 

@@ -9,8 +9,9 @@ from torchiva.bss.block import Block, Inputs
 from torchiva.bss.rule import Rule, Separation, offset_bins
 from torchiva.bss.scaling import mixing_vectors, restore_scale
 from torchiva.bss.state import OnlineState
-from torchiva.channels.judge import dead_channels, reference_channel, usable_channels
-from torchiva.core.checks import Lengths, full_precision
+from torchiva.channels.judge import channel_power, dead_channels, judge
+from torchiva.core.checks import Lengths
+from torchiva.core.precision import full_precision
 from torchiva.primitives import correlation, from_planes, matmul
 
 SILENCE = 1e-10  # of the loudest block's power so far; the state holds still below it
@@ -91,11 +92,12 @@ class Online(nn.Module):
         whole = (waited + count) // self.block * self.block
         restored, reference = state.restored[None], state.reference[None]
         if whole:
-            blocks = [part[..., :whole].unflatten(-1, (-1, self.block)).movedim(-2, 0) for part in joined]
+            blocks = [torch.stack(part[..., :whole].split(self.block, -1)) for part in joined]
             restored, reference, state = self._learn(blocks, steering, state)
         block_of_frame = torch.arange(waited, waited + count, device=reference.device) // self.block
         filters = restored.index_select(0, block_of_frame)
-        sources = matmul(filters, from_planes(frames[0]).permute(3, 0, 2, 1)[..., None])[..., 0].permute(1, 3, 2, 0)
+        columns = from_planes(frames[0]).permute(3, 0, 2, 1)[..., None]  # (frame, batch, freq, mic, 1)
+        sources = matmul(filters, columns)[..., 0].permute(1, 3, 2, 0)
         waiting = tuple(part[..., whole:].clone() for part in joined)
         return Separation(sources, filters.movedim(0, -1), reference[block_of_frame].T), state._replace(waiting=waiting)
 
@@ -139,12 +141,12 @@ class Online(nn.Module):
         learned = torch.cat(history)
         mixing = mixing_vectors(learned, lambda: torch.cat(mixtures))
         restored = restore_scale(learned, mixing, reference).where(usable.flatten(0, 1)[:, None, None], 0)
+
+        # A silent block keeps the filters of the last audible one. Row 0 is what the state brought.
         numbers = torch.arange(1, count + 1, device=items.device)[:, None]
-        last_audible = nn.functional.pad((audible * numbers).cummax(0).values, (0, 0, 1, 0))
-        restored, reference = (
-            torch.cat(pair).index_select(0, (last_audible * batch + items).flatten()).unflatten(0, (count + 1, batch))
-            for pair in ((state.restored, restored), (state.reference, reference))
-        )
+        rows = nn.functional.pad((audible * numbers).cummax(0).values, (0, 0, 1, 0))
+        restored = torch.cat([state.restored, restored]).unflatten(0, (count + 1, batch))[rows, items]
+        reference = torch.cat([state.reference, reference]).view(count + 1, batch)[rows, items]
         after = OnlineState(filters, restored[-1].clone(), reference[-1], memory, peak[-1], heard[-1], gram, ())
         return restored, reference, after
 
@@ -152,6 +154,5 @@ class Online(nn.Module):
         """The new `gram`, the usable channels (block, batch, mic), and the references (block * batch,)."""
         cells = planes[:, :, offset_bins(planes.shape[2]) :].transpose(2, 3).flatten(3)
         latest = correlation(cells, cells)
-        totals, alive = earlier + latest.cumsum(0), ~dead_channels(latest)
-        heard_now = (totals * alive[..., None] * alive[..., None, :]).flatten(0, 1)
-        return totals[-1], usable_channels(totals), reference_channel(heard_now, self.rule.reference)
+        totals, dead_now = earlier + latest.cumsum(0), dead_channels(channel_power(latest))
+        return totals[-1], judge(totals).usable, judge(totals, self.rule.reference, dead_now).reference.flatten()

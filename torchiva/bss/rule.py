@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from torchiva.bss import source_models
 from torchiva.bss.block import Block, Inputs, check_spectrogram, read_inputs
 from torchiva.bss.scaling import mixing_vectors, restore_scale
-from torchiva.channels.judge import reference_channel, usable_channels
-from torchiva.core.checks import Lengths, flatten_batch, full_precision, inside
+from torchiva.channels.judge import judge
+from torchiva.core.checks import Lengths, flatten_batch, inside
+from torchiva.core.precision import full_precision
 from torchiva.primitives import apply_filters, covariance, identity, inverse, load_diagonal, whitening
 
 
@@ -92,7 +93,7 @@ class Rule(nn.Module):
             share = (valid / valid.sum(-1, keepdim=True).clamp_min(1))[:, None, None]
             mixture = covariance(planes, share)[0]
             gram = mixture.detach()[:, offset_bins(mixture.shape[1]) :].sum(1)
-            usable, reference = usable_channels(gram), reference_channel(gram, self.reference)
+            usable, reference, _ = judge(gram, self.reference)
             mean = (mixture.diagonal(dim1=-2, dim2=-1).real.mean(1) * usable).sum(-1) / usable.sum(-1)
             mean = mean.where(mean > 1e-30, 1)[:, None, None, None]
 

@@ -7,7 +7,8 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from torchiva.bss.block import check_spectrogram
-from torchiva.core.checks import Lengths, flatten_batch, full_precision, inside, require_finite
+from torchiva.core.checks import Lengths, flatten_batch, inside, require_finite
+from torchiva.core.precision import full_precision
 from torchiva.primitives import apply_filters, correlation, from_planes, load_diagonal, solve, to_planes, whitening
 
 FRAMES_PER_UNKNOWN = 4  # with fewer, the prediction would fit the speech itself

@@ -12,12 +12,12 @@ from torchiva.corpus.runner import extract_corpus
 from torchiva.geometry.spec import parse_array
 
 FAILURES_SHOWN = 10
-SETTINGS = ("elevation", "channels", "weights", "dereverb", "device", "batch_size")
+SETTINGS = ("elevation", "channels", "weights", "dereverb", "follow", "device", "batch_size")
 
 
 def run(args: Namespace) -> int:
     settings = {name: getattr(args, name) for name in SETTINGS}
-    results = extract_corpus(args.input, args.output, parse_array(args.array), args.azimuth, **settings)
+    results = extract_corpus(args.input, args.output, args.array and parse_array(args.array), args.azimuth, **settings)
     if "TORCHELASTIC_RUN_ID" in os.environ and os.environ["RANK"] != "0":
         return 0  # torchrun stops every process when one fails, and the first still has to report
     failures = [(job, outcome) for job, outcome in results if outcome.status == "failed"]
@@ -25,7 +25,7 @@ def run(args: Namespace) -> int:
         reason, name = outcome.reasons[0], str(job.inputs[0])
         print(f"torchiva: failed: {reason if name in reason else f'{name}: {reason}'}", file=sys.stderr)
     counts = Counter(outcome.status for _, outcome in results)
-    print(
-        f"{counts['ok']} ok, {counts['doubtful']} doubtful, {counts['failed']} failed: see {args.output / report.NAME}"
-    )
+    skipped = f", {counts['skipped']} skipped" * bool(counts["skipped"])
+    totals = ", ".join(f"{counts[status]} {status}" for status in ("ok", "doubtful", "failed"))
+    print(f"{totals}{skipped}: see {args.output / report.NAME}")
     return 1 if failures else 0

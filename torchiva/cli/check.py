@@ -6,57 +6,49 @@ from argparse import Namespace
 
 import torch
 
-from torchiva.channels.report import ChannelHealth
-from torchiva.corpus.job import find_clip
+from torchiva.channels.repair import repair
+from torchiva.channels.report import ChannelReport
+from torchiva.cli.common import kernels_for, open_inputs
+from torchiva.cli.drawing import draw_array
+from torchiva.core.spans import even_parts
+from torchiva.extraction.changes import WHOLE_SECONDS, longest_piece
 from torchiva.geometry.array import MicArray
-from torchiva.geometry.spec import parse_array
-from torchiva.localization.geometry_fit import GOOD_FIT, MIN_CLARITY, GeometryFit
-from torchiva.primitives import unfused
-
-HALF_HEIGHT = 6  # rows; a character is about half as wide as it is tall
+from torchiva.geometry.comparison import compare
+from torchiva.geometry.estimation import GeometryError, estimate_positions
+from torchiva.io.clip import Clip
 
 
+@torch.inference_mode()
 def run(args: Namespace) -> int:
-    array = parse_array(args.array)
-    clip = find_clip(tuple(args.inputs), array, args.channels)
-    health, loudest = ChannelHealth(clip.channels), torch.empty(0)
-    for piece in clip.pieces():
-        health.add(piece)
-        loudest = max(piece, loudest, key=lambda samples: float(samples.norm()))
-    print(f"{len(array)} microphones, {clip.sample_rate} Hz, {clip.frames / clip.sample_rate:.1f} s\n")
-    print(draw_array(array, health.names), end="\n\n")
-
-    faults, usable = health.faults(), health.usable()
-    names = [name for name, kept in zip(health.names, usable, strict=True) if kept]
-    if len(names) > 1:
-        with unfused():
-            fit = GeometryFit(loudest[usable], array.positions[usable], clip.sample_rate)
-        if fit.clarity < MIN_CLARITY:
-            print("Geometry: not tested, as no sound comes clearly from one direction.")
-        else:
-            print(f"Geometry: explains {fit.score():.0%} of the delays between channels.")
-            if swaps := [f"{names[first]} and {names[second]}" for first, second in fit.best_swaps()]:
-                faults.append(f"channels {', or '.join(swaps)} seem to be swapped")
-            elif fit.score() < GOOD_FIT:
-                faults.append("the geometry fits poorly: check the positions, their unit and the channel order")
+    array, clip = open_inputs(args)
+    assert array is not None
+    report, rate = ChannelReport(clip.channels, clip.sample_rate), clip.sample_rate
+    with kernels_for(clip):
+        for start, stop in even_parts(0, clip.frames, longest_piece(len(array), rate, WHOLE_SECONDS)):
+            recording = clip.read(start, stop)[None]
+            report.add(recording[0], repair(recording, array.centred(recording), rate).health.item(0), start)
+        print(f"{len(array)} microphones, {rate} Hz, {clip.frames / rate:.1f} s\n")
+        print(draw_array(array, report.names), end="\n\n")
+        faults = report.faults() + _geometry_faults(array, clip, report.names)
     print("\n".join(f"Fault: {fault}" for fault in faults) or "No faults found.")
     return 1 if faults else 0
 
 
-def draw_array(array: MicArray, names: list[int]) -> str:
-    """The array from above, as text, with each microphone's channel and the angle convention."""
-    points = (array.positions - array.positions.mean(0))[:, :2]
-    extent = max(float(points.abs().max()), 1e-3)
-    half_width = 2 * HALF_HEIGHT + 3
-    rows = [[" "] * (2 * half_width + 1) for _ in range(2 * HALF_HEIGHT + 1)]
-    for row in rows:
-        row[half_width] = ":"
-    rows[HALF_HEIGHT] = ["."] * (2 * half_width + 1)
-    for (x, y), name in zip((points / extent * HALF_HEIGHT).tolist(), map(str, names), strict=True):
-        column = half_width + round(2 * x)
-        rows[HALF_HEIGHT - round(y)][column : column + len(name)] = name
-    lines = [f"{'':9}{''.join(row)}" for row in rows]
-    lines[HALF_HEIGHT] = f"180 (-x) {lines[HALF_HEIGHT][9:]} 0 (+x)"
-    top, bottom = (f"{'':9}{label:^{2 * half_width + 1}}" for label in ("90 (+y)", "270 (-y)"))
-    legend = f"Seen from above, {2000 * extent:.0f} mm across. Numbers inside are channels, and outside are azimuths."
-    return "\n".join(line.rstrip() for line in (top, *lines, bottom, "", legend))
+def _geometry_faults(array: MicArray, clip: Clip, names: list[int]) -> list[str]:
+    try:
+        estimate = estimate_positions(clip.audio(), clip.sample_rate)
+    except GeometryError as error:
+        print(f"Geometry: not tested, since {error}.")
+        return []
+    order, scale, difference, is_to_scale, is_alike = compare(array.positions.numpy(), estimate)
+    print(f"Geometry: sounds {scale:.2f} times its stated size, with distances then {1000 * difference:.0f} mm off.")
+    usable = [name for name, kept in zip(names, estimate.evidence.usable, strict=True) if kept]
+    moved, faults = {usable[mic]: usable[other] for mic, other in enumerate(order) if mic != other}, []
+    if moved:
+        which = f"{min(moved)} and {max(moved)} seem to be swapped" if len(moved) == 2 else "seem to be out of order"
+        faults.append(f"channels {which}: give --channels {','.join(str(moved.get(name, name)) for name in names)}")
+    if not is_to_scale:
+        faults.append(f"the geometry fits poorly: multiply the positions by about {scale:.2g}, or check their unit")
+    elif not is_alike:
+        faults.append("the geometry fits poorly: see what the recording suggests with torchiva calibrate")
+    return faults

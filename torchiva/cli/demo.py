@@ -10,7 +10,8 @@ import torch
 from torchiva import plots
 from torchiva.extraction.extractor import Extractor
 from torchiva.geometry.array import MicArray
-from torchiva.io.audio import read_audio, write_audio
+from torchiva.io.audio import read_audio
+from torchiva.io.writing import write_audio
 from torchiva.metrics import si_sdr
 from torchiva.primitives import unfused
 
@@ -25,13 +26,13 @@ def run(args: Namespace) -> int:
     mixture, talkers = channels.split(MICROPHONES)
     extractor = Extractor(MicArray.linear(MICROPHONES, SPACING), rate)
     print(f"Two synthetic voices in a simulated room, heard by {MICROPHONES} microphones {SPACING * 100:g} cm apart.")
-    write_audio(args.output / "microphone.wav", mixture[0], rate)
+    write_audio(args.output / "microphone.wav", [mixture[0]], rate, mixture.shape[1])
     print(f"{args.output / 'microphone.wav'}: both at once")
     for azimuth, talker in zip(AZIMUTHS, talkers, strict=True):
         with torch.inference_mode(), unfused():
             result = extractor.analyze(mixture, azimuth)
         path = args.output / f"talker_{azimuth}.wav"
-        write_audio(path, result.speech, rate)
+        write_audio(path, [result.speech], rate, mixture.shape[1])
         before, after = float(si_sdr(mixture[0], talker)), float(si_sdr(result.speech, talker))
         print(f"{path}: SI-SDR {before:.1f} dB to {after:.1f} dB, a gain of {after - before:.1f} dB")
         if args.plot and azimuth == AZIMUTHS[0]:

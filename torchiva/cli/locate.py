@@ -4,32 +4,36 @@ from __future__ import annotations
 
 import json
 from argparse import Namespace
-from dataclasses import asdict
+
+import torch
 
 from torchiva import plots
-from torchiva.cli.common import kernels_for, refuse_overwriting, warn, with_progress
-from torchiva.corpus.job import find_clip
-from torchiva.corpus.survey import survey
-from torchiva.geometry.array import MicArray
-from torchiva.geometry.spec import parse_array
+from torchiva.cli.common import estimated_array, kernels_for, open_inputs, warn
+from torchiva.cli.listening import listen
+from torchiva.geometry.estimation import GeometryError
 from torchiva.localization.localizer import Localizer
 
 
+@torch.inference_mode()
 def run(args: Namespace) -> int:
-    if args.plot:
-        refuse_overwriting(args.plot, args)
-        plots.check_path(args.plot)
-    array = parse_array(args.array)
-    clip = find_clip(tuple(args.inputs), array, args.channels)
-    localizer = Localizer(MicArray(array.positions), clip.sample_rate)
+    array, clip = open_inputs(args)
     with kernels_for(clip):
-        talkers, faults = survey(localizer, clip, with_progress(clip.pieces(), clip), args.sources)
-    warn(*faults)
-    if args.json:
-        print(json.dumps([{name: round(value, 3) for name, value in asdict(talker).items()} for talker in talkers]))
-    else:
-        rows = [f"{talker.azimuth:7.0f}  {talker.presence:8.2f}  {talker.seconds:7.1f}" for talker in talkers]
-        print("\n".join(["azimuth  presence  seconds", *rows]) if rows else "No talker found.")
-    if args.plot:
-        plots.direction_over_time(args.plot, localizer, clip, [talker.azimuth for talker in talkers])
+        if array is None:
+            try:
+                array = estimated_array(clip)
+            except GeometryError as error:
+                raise ValueError(f"{error}: give --array") from error
+            warn("with no --array, only the angles between the talkers mean anything")
+        localizer = Localizer(array.microphones_only(), clip.sample_rate, args.weights)
+        talkers = listen(localizer, clip, clip.audio(), args.sources)
+        rows = [(*map(float, talker.angles), talker.presence, talker.seconds) for talker in talkers]
+        if args.json:
+            names = "azimuth", "elevation", "presence", "seconds"
+            print(json.dumps([{name: round(value, 3) for name, value in zip(names, row, strict=True)} for row in rows]))
+        else:
+            lines = ["{:7.0f}  {:9.0f}  {:8.2f}  {:7.1f}".format(*row) for row in rows]
+            print("\n".join(["azimuth  elevation  presence  seconds", *lines]) if rows else "No talker found.")
+        if args.plot:
+            speech, seconds = localizer.speech_in(clip.audio()), clip.frames / clip.sample_rate
+            plots.direction_over_time(args.plot, speech, localizer.azimuths, seconds, [row[0] for row in rows])
     return 0

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import sys
 from argparse import Namespace
+from itertools import compress
 
 import torch
 
 from torchiva.cli.common import warn
-from torchiva.corpus.job import check_channels
 from torchiva.extraction.extractor import Extractor
-from torchiva.geometry.array import MicArray
 from torchiva.geometry.spec import parse_array
+from torchiva.io.clip import check_channels
 from torchiva.io.pcm import PcmFormat
 
 READ_BYTES = 1 << 16
@@ -30,11 +30,19 @@ def run(args: Namespace) -> int:
         raise ValueError(
             f"cannot take {len(array)} microphones from {count} channels: see --channels and --input-channels"
         )
+    if args.input_channels is None and count != len(array):
+        warn(
+            f"reading {count} channels, as {args.array} records: for its microphones alone, give --input-channels {len(array)}"
+        )
     torch.set_num_threads(1)  # the steps are too small to share
-    extractor, pcm = Extractor(MicArray(array.positions), args.rate), PcmFormat(args.format, count)
-    stream = extractor.stream(args.azimuth, args.elevation, args.latency / 1000, args.weights)
+    extractor, pcm = (
+        Extractor(array.microphones_only(), args.rate, dereverb=args.dereverb),
+        PcmFormat(args.format, count),
+    )
+    stream = extractor.stream(args.azimuth, args.elevation, args.latency / 1000, args.weights, args.follow)
     stream.push(torch.zeros(len(array), args.rate // 4))  # loads the kernels before any sound is waiting
     stream.state, waiting, started, warned = None, b"", False, False
+    named: set[tuple[int, str]] = set()
 
     def write(samples: torch.Tensor) -> None:
         nonlocal warned
@@ -50,6 +58,10 @@ def run(args: Namespace) -> int:
         samples, waiting = pcm.decode(waiting + data)
         write(stream.push(samples[channels]))
         started = True
+        faults = dict.fromkeys(compress(channels, ~stream.usable), "is faulty, and is left out")
+        faults |= dict.fromkeys(compress(channels, stream.polarity < 0), "has reversed polarity, which is corrected")
+        warn(*(f"channel {channel + 1} {words}" for channel, words in faults.items() - named))
+        named |= faults.items()
     write(stream.flush())
     if waiting:
         raise ValueError(f"the input ends in the middle of a sample: is it really {count} channels of {args.format}?")

@@ -12,17 +12,18 @@ from torchiva.core.constants import is_tracing
 Lengths = Tensor | Sequence[int] | int | None
 
 MAX_MICROPHONES = 64
+MAX_SIZE = 32**2 * 64_000  # microphones squared, times the sample rate
 MIN_SAMPLE_RATE, MAX_SAMPLE_RATE = 8_000, 192_000
-
-
-def full_precision(like: Tensor) -> torch.autocast:
-    """Switch autocast off: transforms and covariances do not survive 16 bits."""
-    return torch.autocast("cpu" if like.is_meta else like.device.type, enabled=False)
 
 
 def is_readable(tensor: Tensor) -> bool:
     """Whether values can be brought to the host, which they cannot be while a graph is traced or captured."""
     return not (is_tracing(tensor) or tensor.is_meta)
+
+
+def may_hold_any(*flags: Tensor) -> bool:
+    """False only if no flag is set and looking is free, as on a CPU. It lets work that would change nothing be skipped."""
+    return not (flags[0].is_cpu and is_readable(flags[0])) or any(bool(flag.any()) for flag in flags)
 
 
 def require_finite(tensor: Tensor, name: str) -> None:
@@ -39,6 +40,15 @@ def check_sample_rate(sample_rate: int) -> int:
     if not MIN_SAMPLE_RATE <= sample_rate <= MAX_SAMPLE_RATE:
         raise ValueError(f"expected a sample rate of {MIN_SAMPLE_RATE} to {MAX_SAMPLE_RATE} Hz, but got {sample_rate}")
     return int(sample_rate)
+
+
+def check_size(mics: int, sample_rate: int, limit: float = MAX_SIZE, subject: str = "extraction") -> None:
+    """Memory and time grow with the rate and with the square of the microphones."""
+    if mics**2 * sample_rate > limit:
+        raise ValueError(
+            f"{subject} takes up to {int((limit / sample_rate) ** 0.5)} microphones at {sample_rate} Hz, but got {mics}: "
+            "use fewer channels, or a lower rate"
+        )
 
 
 def check_waveform(waveform: Tensor, min_channels: int) -> Tensor:

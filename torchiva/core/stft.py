@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+HOP_SECONDS = 0.032  # of the networks' frames
+
 Count = TypeVar("Count", int, Tensor)
 
 
@@ -41,6 +43,11 @@ class STFT:
     def overlap(self) -> int:
         """Samples that neighbouring frames share."""
         return self.n_fft - self.hop
+
+    @property
+    def window_energy(self) -> float:
+        """The mean power of a cell, for white noise of unit power."""
+        return 3 / 8 * self.n_fft
 
     def frame_count(self, samples: Count) -> Count:
         """How many frames a waveform of this length gives."""
@@ -88,3 +95,9 @@ class STFT:
 
     def _window(self, like: Tensor) -> Tensor:
         return torch.hann_window(self.n_fft, dtype=like.real.dtype, device=like.device)
+
+
+def mask_stft(sample_rate: int) -> STFT:
+    """The networks' frames, of about 64 ms. The hop is a multiple of 32 samples, which keeps the transform quick."""
+    hop = 32 * round(HOP_SECONDS * sample_rate / 32)
+    return STFT(2 * hop, hop)

@@ -1,1 +1,1 @@
-"""From files to files: one recording of any length, or a whole corpus."""
+"""Many recordings, over several processes, in runs that can be resumed."""

@@ -4,35 +4,44 @@ from __future__ import annotations
 
 import os
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
-from torchiva.corpus.job import Job
-from torchiva.corpus.manifest import Entry, read_manifest
+import soundfile
 
-AUDIO_SUFFIXES = (".wav", ".wave", ".flac", ".bwf", ".rf64", ".w64", ".aif", ".aiff", ".caf", ".ogg", ".opus")
+from torchiva.corpus.manifest import read_manifest
+from torchiva.extraction.jobs import Job
+from torchiva.io.audio import open_sound
+
+# Files of these kinds fail if they cannot be read. Any other is skipped if it is not audio.
+AUDIO_SUFFIXES = {f".{name.lower()}" for name in soundfile.available_formats()} - {".mat", ".htk"}
+AUDIO_SUFFIXES |= {".wave", ".bwf", ".aif", ".opus", ".oga", ".sph", ".m4a", ".aac", ".wma", ".pcm"}
+UNNAMED = Path("\0")  # the output of a job whose name is to mirror its input
 
 
-def plan_jobs(source: Path, out: Path, azimuth: float | None, elevation: float) -> list[Job]:
-    """One job for each audio file under the folder `source`, or for each row of the manifest `source`."""
+def plan_jobs(source: Path, out: Path, defaults: Job) -> tuple[list[Job], list[Path]]:
+    """A job for each recording under the folder `source` or row of the manifest `source`, and the files skipped."""
+    defaults, skipped = replace(defaults, output=UNNAMED), list[Path]()
     if source.is_dir():
-        entries, root = _folder_entries(source, out, azimuth, elevation), source
+        files = {path: _is_audio(path) for path in _files_under(source, out)}
+        jobs, root = [replace(defaults, inputs=(path,)) for path, is_audio in files.items() if is_audio], source
+        skipped = [path for path, is_audio in files.items() if not is_audio]
     elif source.suffix.lower() in AUDIO_SUFFIXES:
         raise ValueError(f"expected a folder or a manifest, but {source} is one recording: use torchiva extract")
     else:
-        entries, root = read_manifest(source, azimuth, elevation), source.parent
-    if not entries:
+        jobs, root = read_manifest(source, defaults), source.parent
+    if not jobs:
         raise ValueError(f"found no recordings in {source}")
-    names = _output_names(entries, root)
-    jobs = [Job(entry.inputs, out / name, *entry[1:5]) for entry, name in zip(entries, names, strict=True)]
+    if any(job.azimuth is not None and job.array is None for job in jobs):
+        raise ValueError("an azimuth means nothing without the array: give --array too")
+    jobs = [replace(job, output=out / name) for job, name in zip(jobs, _output_names(jobs, root), strict=True)]
     inputs = {path.resolve() for job in jobs for path in job.inputs}
     if clash := next((job.output for job in jobs if job.output.resolve() in inputs), None):
         raise ValueError(f"the output {clash} is one of the inputs: choose another output folder")
-    return jobs
+    return jobs, skipped
 
 
-def _folder_entries(folder: Path, out: Path, azimuth: float | None, elevation: float) -> list[Entry]:
-    if azimuth is None:
-        raise ValueError("a folder needs one azimuth for all its files: give --azimuth, or use a manifest")
+def _files_under(folder: Path, out: Path) -> list[Path]:
     if out.resolve() == folder.resolve():
         raise ValueError("the output folder is the input folder: choose another")
 
@@ -43,15 +52,25 @@ def _folder_entries(folder: Path, out: Path, azimuth: float | None, elevation: f
     for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
         seen.add(Path(parent).resolve())
         folders[:] = sorted(name for name in folders if name[0] != "." and Path(parent, name).resolve() not in seen)
-        files += [Path(parent, name) for name in names if name[0] != "." and name.lower().endswith(AUDIO_SUFFIXES)]
-    return [Entry((path,), azimuth, elevation) for path in sorted(files)]
+        files += [Path(parent, name) for name in names if name[0] != "."]
+    return sorted(files)
 
 
-def _output_names(entries: list[Entry], root: Path) -> list[str]:
+def _is_audio(path: Path) -> bool:
+    if path.suffix.lower() in AUDIO_SUFFIXES:
+        return True
+    try:
+        with open_sound(path):
+            return True
+    except (ValueError, OSError):
+        return False
+
+
+def _output_names(jobs: list[Job], root: Path) -> list[str]:
     """Mirror the inputs' folders. Names that would clash gain their file type, and then their direction and span."""
-    paths = [Path(os.path.abspath(entry.inputs[0])) for entry in entries]  # noqa: PTH100 (links must not be followed)
+    paths = [Path(os.path.abspath(job.inputs[0])) for job in jobs]  # noqa: PTH100 (links must not be followed)
     top = Path(os.path.commonpath([os.path.abspath(root), *(path.parent for path in paths)]))  # noqa: PTH100
-    choices = [_name_choices(entry, path.relative_to(top)) for entry, path in zip(entries, paths, strict=True)]
+    choices = [_name_choices(job, path.relative_to(top)) for job, path in zip(jobs, paths, strict=True)]
     names = [choice[0] for choice in choices]
     for level in (1, 2):
         taken = Counter(map(str.casefold, names))
@@ -64,15 +83,15 @@ def _output_names(entries: list[Entry], root: Path) -> list[str]:
     return names
 
 
-def _name_choices(entry: Entry, relative: Path) -> list[str]:
-    if entry.output is not None:
-        name = Path(os.path.normpath(entry.output))
+def _name_choices(job: Job, relative: Path) -> list[str]:
+    if job.output != UNNAMED:
+        name = Path(os.path.normpath(job.output))
         if name.anchor or name.parts[:1] in ((), ("..",)):
-            raise ValueError(f"the output name {entry.output!r} must stay inside the output folder")
+            raise ValueError(f"the output name {str(job.output)!r} must stay inside the output folder")
         return [str(name) if name.suffix.lower() in (".wav", ".flac") else f"{name}.wav"] * 3
     stem = relative.with_suffix("")
     typed = stem if relative.suffix == ".wav" else relative
-    span = (
-        f"_{entry.start:.10g}-{'end' if entry.end is None else f'{entry.end:.10g}'}" if entry.start or entry.end else ""
-    )
-    return [f"{stem}.wav", f"{typed}.wav", f"{typed}_az{entry.azimuth:g}{span}.wav"]
+    direction = "" if job.azimuth is None else f"_az{job.azimuth:g}"
+    end = "end" if job.end is None else f"{job.end:.10g}"
+    span = f"_{job.start:.10g}-{end}" if job.start or (job.end and not job.is_length) else ""
+    return [f"{stem}.wav", f"{typed}.wav", f"{typed}{direction}{span}.wav"]

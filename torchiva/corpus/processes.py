@@ -15,7 +15,7 @@ Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
-class Team:
+class Processes:
     rank: int = 0
     size: int = 1
     local_rank: int = 0
@@ -29,14 +29,18 @@ class Team:
 
 
 @contextmanager
-def join_team() -> Iterator[Team]:
+def join_processes() -> Iterator[Processes]:
     """Join the caller's process group, or the one that `torchrun` describes, or work alone."""
     starting = "TORCHELASTIC_RUN_ID" in os.environ and not dist.is_initialized()
     if starting:
         dist.init_process_group("gloo", timeout=timedelta(days=30))  # one share can take far longer than another
     try:
         grouped = dist.is_available() and dist.is_initialized()
-        yield Team(dist.get_rank(), dist.get_world_size(), int(os.environ.get("LOCAL_RANK", 0))) if grouped else Team()
+        yield (
+            Processes(dist.get_rank(), dist.get_world_size(), int(os.environ.get("LOCAL_RANK", 0)))
+            if grouped
+            else Processes()
+        )
     finally:
         if starting:
             dist.destroy_process_group()

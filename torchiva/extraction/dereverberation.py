@@ -5,9 +5,9 @@ from __future__ import annotations
 from torch import Tensor
 
 from torchiva.bss.wpe import WPE
-from torchiva.core.checks import Lengths, check_sample_rate, check_waveform, flatten_batch, full_precision, inside
-from torchiva.core.stft import STFT
-from torchiva.networks.bands import mask_stft
+from torchiva.core.checks import Lengths, check_sample_rate, check_waveform, flatten_batch, inside
+from torchiva.core.precision import full_precision
+from torchiva.core.stft import STFT, mask_stft
 
 
 def dereverberate(waveform: Tensor, sample_rate: int = 16000, lengths: Lengths = None) -> Tensor:

@@ -2,24 +2,34 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from os import PathLike
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from torchiva.core.checks import Lengths, check_sample_rate, full_precision
-from torchiva.extraction.passes import Pass, Refinement, filter_stft
+from torchiva.channels.repair import Health, repair
+from torchiva.core.checks import Lengths, check_sample_rate, check_size, is_readable
+from torchiva.core.precision import full_precision
+from torchiva.core.spans import Audio, cross_fade
+from torchiva.extraction.changes import WHOLE_SECONDS, longest_piece
+from torchiva.extraction.passes import Analysis, Pass, filter_stft
+from torchiva.extraction.pieces import Span, Voice, absence_gain, extract_pieces, moving_spans, still_spans
 from torchiva.geometry.array import MicArray
 from torchiva.geometry.inputs import check_array, flatten_angle, flatten_waveform
-from torchiva.localization.srp import phase_transform, refine_azimuth, speech_band
+from torchiva.geometry.steering import unit_vector
+from torchiva.localization.aiming import best_elevation, elevation_votes, follow
+from torchiva.localization.detections import detect_in, detect_throughout
+from torchiva.localization.srp import refine_azimuth
 from torchiva.networks.mask import MaskNetwork
+from torchiva.networks.steered import BLOCK
 from torchiva.streaming.stream import DEFAULT_LATENCY, Stream
-from torchiva.weights import load_network
+from torchiva.weights import frozen_network, mask_network, save_network
 
-PRESENT = 0.5  # the presence from which a talker counts as found
-FADE = (0.25, PRESENT)  # between these presences, the output rises to its full level
-ABSENT_GAIN = 10 ** (-30 / 20)  # not zero, so that a misjudged talker can still be turned back up
+MOST_ANALYZED = 20_000_000  # samples times microphones under one set of filters: 5 minutes of 4 at 16 kHz
+
+Angle = float | Tensor
 
 
 class Extraction(NamedTuple):
@@ -28,11 +38,13 @@ class Extraction(NamedTuple):
     Attributes:
         speech: (..., time), the talker as the reference microphone hears them.
         filters: (..., freq, mic), fixed over the clip. `Extractor.apply_filters` turns the recording into `speech`.
-        pilot: (..., freq, frame) on `Extractor.stft`: the network's own estimate, to which the filters were fitted.
+        pilot: (..., freq, frame) on `Extractor.stft`: the network's masked estimate, which the filters follow.
         presence: (...), the probability that somebody speaks from the direction asked. Below 0.5, `speech` is faded.
         azimuth: (...), the direction found, in degrees from 0 to 360. It means nothing if nobody is there.
-        reference: (...), the reference microphone: 0, unless that one is dead.
-        usable: (..., mic), false for the dead and copied channels that were left out.
+        reference: (...), the reference microphone: 0, unless that one is faulty.
+        usable: (..., mic), false for the channels that were left out.
+        elevation: (...), in degrees, as given or as found.
+        health: What was wrong with each channel, and when.
     """
 
     speech: Tensor
@@ -42,18 +54,21 @@ class Extraction(NamedTuple):
     azimuth: Tensor
     reference: Tensor
     usable: Tensor
+    elevation: Tensor
+    health: Health
 
 
 class Extractor(nn.Module):
     """Extracts the talker in a given direction with one linear filter for each microphone.
 
-    A small network marks the time-frequency cells that come from that direction, and the separator fits the filters
-    to them. The two take turns, so that each pass sees the last one's output.
+    A mask network marks the time-frequency cells that come from that direction, and a weighted multichannel Wiener
+    filter is fitted to them. The two take turns, so that each pass sees the last one's output.
 
     Args:
         array: Any geometry.
         sample_rate: In hertz. The output keeps the whole band.
-        weights: A file from `torchiva-train`, or a network. By default, the shipped weights.
+        weights: A file from `torchiva-train` or `save`, or a network. By default, the shipped weights.
+        dereverb: Whether to give the talker's direct sound, without the room.
 
     >>> extractor = Extractor(MicArray.linear(4, spacing=0.08), sample_rate=16000)
     >>> extractor(torch.randn(2, 4, 8000), azimuth=torch.tensor([60.0, 130.0])).shape
@@ -61,84 +76,189 @@ class Extractor(nn.Module):
     """
 
     def __init__(
-        self, array: MicArray, sample_rate: int = 16000, weights: str | PathLike[str] | MaskNetwork | None = None
+        self,
+        array: MicArray,
+        sample_rate: int = 16000,
+        weights: str | PathLike[str] | MaskNetwork | None = None,
+        dereverb: bool = False,
     ) -> None:
         super().__init__()
         self.array, self.sample_rate = check_array(array), check_sample_rate(sample_rate)
-        self.network = weights if isinstance(weights, MaskNetwork) else load_network(weights)
+        check_size(len(array), self.sample_rate)
+        self.network = mask_network(weights, "pilot", dereverb)
         self.stft = filter_stft(self.sample_rate)
 
     def forward(
-        self, waveform: Tensor, azimuth: float | Tensor, lengths: Lengths = None, elevation: float | Tensor = 0.0
+        self,
+        waveform: Tensor,
+        azimuth: Angle,
+        lengths: Lengths = None,
+        elevation: Angle | None = None,
+        follow: bool = False,
     ) -> Tensor:
         """Extract from `waveform` (..., channel, time), giving (..., time) with the same level and timing.
 
+        A clip of up to 30 s gets one set of filters. A longer one is cut where its scene changes, so memory is bounded.
+
         Args:
-            azimuth: Degrees anticlockwise from +x, as a float or with the batch shape.
+            azimuth: Degrees anticlockwise from +x: a float, (...), or (..., time) for a talker who moves.
             lengths: (...), in samples. Later samples are ignored, and come out as zeros.
-            elevation: Degrees above the x-y plane. Talkers up to about 50 degrees higher are found without it.
+            elevation: Degrees above the x-y plane, in the same forms. By default it is searched for.
+            follow: Whether to follow the talker, who then only starts at `azimuth`.
         """
-        _, result, _ = self._extract(waveform, azimuth, lengths, elevation)
-        return result.speech.reshape(waveform.shape[:-2] + waveform.shape[-1:]).to(waveform.dtype)
+        (flat, ends), batch = self._flatten(waveform, lengths), waveform.shape[:-2]
+        angles = _flatten_angles(azimuth, elevation, batch, flat, paths=True)
+        is_long = flat.shape[-1] > longest_piece(len(self.array), self.sample_rate, WHOLE_SECONDS) and is_readable(flat)
+        if follow or is_long or any(angle is not None and angle.ndim > 1 for angle in angles):
+            speech = torch.stack([self._in_pieces(flat, item, ends, *angles, follow) for item in range(len(flat))])
+        else:
+            _, result, _ = self._extract(flat, *angles, ends)
+            speech = result.speech * absence_gain(result.presence)[:, None]
+        return speech.reshape(batch + waveform.shape[-1:]).to(waveform.dtype)
 
     def analyze(
-        self, waveform: Tensor, azimuth: float | Tensor, lengths: Lengths = None, elevation: float | Tensor = 0.0
+        self, waveform: Tensor, azimuth: Angle, lengths: Lengths = None, elevation: Angle | None = None
     ) -> Extraction:
-        """As calling the module, but with the filters, the pilot, presence and the direction found."""
-        recording, result, angles = self._extract(waveform, azimuth, lengths, elevation)
+        """Fit one set of filters to the whole clip, and return them with all else that was found."""
+        (flat, ends), batch = self._flatten(waveform, lengths), waveform.shape[:-2]
+        if flat[0].numel() > MOST_ANALYZED:
+            seconds = MOST_ANALYZED // (len(self.array) * self.sample_rate)
+            raise ValueError(f"analyze takes up to {seconds} s of this array: call the module itself for a longer clip")
+        angles = _flatten_angles(azimuth, elevation, batch, flat)
+        analysis, result, elevation = self._extract(flat, *angles, ends)
         with full_precision(waveform):
-            pilot = self.stft(result.pilot)
-            with torch.no_grad():
-                found = self._direction(recording, result.pilot, angles)
-        speech, filters = result.speech.to(waveform.dtype), result.filters[:, :, 0]
-        parts = speech, filters, pilot, result.presence, found, recording.reference, recording.usable
-        return Extraction(*(part.reshape(waveform.shape[:-2] + part.shape[1:]) for part in parts))
+            pilot = self.stft(analysis.synthesize(analysis.short, result.estimate) * analysis.scale)
+        gain, health = absence_gain(result.presence)[:, None], analysis.repaired.health
+        speech, filters = (result.speech * gain).to(waveform.dtype), result.filters[:, :, 0] * gain[..., None]
+        found = self._found_azimuth(analysis, result, angles[0], elevation)
+        parts = (
+            speech,
+            filters,
+            pilot,
+            result.presence,
+            found,
+            health.reference,
+            health.usable,
+            elevation,
+        )
+        shaped = [part.reshape(batch + part.shape[1:]) for part in (*parts, *health)]
+        return Extraction(*shaped[: len(parts)], Health(*shaped[len(parts) :]))  # type: ignore[call-arg]
 
     def stream(
         self,
-        azimuth: float | Tensor,
-        elevation: float | Tensor = 0.0,
+        azimuth: Angle,
+        elevation: Angle | None = None,
         latency: float = DEFAULT_LATENCY,
         weights: str | PathLike[str] | MaskNetwork | None = None,
+        follow: bool = False,
     ) -> Stream:
-        """A live extraction, which holds all its own state.
+        """A live extraction, which holds all its own state. It dereverberates if this module does.
 
         Args:
+            elevation: By default it is searched for.
             latency: In seconds. More gives more gain, mainly just after the scene changes.
             weights: A file from `torchiva-train stream`, or a network that is to be trained. Streams have their own
                 weights, so by default these are the shipped ones, whatever this module holds.
+            follow: Whether to follow the talker, who then only starts at `azimuth`.
         """
-        if not isinstance(weights, MaskNetwork):
-            weights = load_network(weights, "stream").requires_grad_(False)
-            weights.to(self.network.head.weight, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        return Stream(weights, self.array, self.sample_rate, azimuth, elevation, latency)
+        network = mask_network(weights, "stream", self.network.direct)
+        if network is not weights:
+            network.requires_grad_(False).to(self.network.head.weight, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        return Stream(network, self.array, self.sample_rate, azimuth, elevation, latency, follow)
 
     def apply_filters(self, filters: Tensor, waveform: Tensor) -> Tensor:
-        """Pass any `waveform` (..., channel, time) through `filters` (..., freq, mic): (..., time)."""
+        """Pass any `waveform` (..., channel, time) through `filters` (..., freq, mic): (..., time).
+
+        Wind, knocks and dropouts are patched first, as they were when the filters were fitted.
+        """
         flat, _ = flatten_waveform(waveform, self.array, None)
+        if flat.numel():
+            repaired = repair(flat, self.array.centred(flat), self.sample_rate)
+            patched = repaired.waveform * (repaired.peak * repaired.health.sign)[..., None]
+            flat = patched.where(repaired.health.usable[..., None], flat)
         spectrogram = self.stft(flat.reshape(waveform.shape[:-2] + flat.shape[1:]))
         return self.stft.inverse((filters.mT[..., None] * spectrogram).sum(-3), flat.shape[-1])
 
-    def _extract(
-        self, waveform: Tensor, azimuth: float | Tensor, lengths: Lengths, elevation: float | Tensor
-    ) -> tuple[Refinement, Pass, tuple[Tensor, Tensor]]:
-        """The last pass, with presence as a probability and the output faded by it."""
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write the network as it is now, for `weights=` and `--weights`."""
+        save_network(self.network, path, "pilot", {})
+
+    def voice(self, flat: Tensor, azimuth: Angle, elevation: Angle | None, lengths: Tensor | None = None) -> Voice:
+        """What pieces and files need of `analyze`, for checked microphones `flat` (batch, mic, time)."""
+        angles = _flatten_angles(azimuth, elevation, flat.shape[:1], flat)
+        analysis, result, elevation = self._extract(flat, *angles, lengths)
+        found = self._found_azimuth(analysis, result, angles[0], elevation)
+        return Voice(result.speech, result.presence, found, elevation, result.speaking, analysis.repaired.health)
+
+    def spans(self, audio: Audio, azimuth: Angle, elevation: Angle | None, following: bool = False) -> Iterator[Span]:
+        """The pieces in which one recording of any length is extracted."""
+        if not following:
+            return still_spans(audio, len(self.array), self.sample_rate, azimuth, elevation)
+        like = audio.read(0, 1)
+        with torch.no_grad():
+            detections = detect_throughout(frozen_network(like.device), audio, self.array, self.sample_rate)
+            path = follow(detections, *_flatten_angles(azimuth, elevation, torch.Size(), like), self.array.grid)[0]
+        return moving_spans(audio, len(self.array), self.sample_rate, path, BLOCK * self.stft.hop / 8)
+
+    def _flatten(self, waveform: Tensor, lengths: Lengths) -> tuple[Tensor, Tensor | None]:
         flat, ends = flatten_waveform(waveform, self.array, lengths)
-        batch, samples = waveform.shape[:-2], flat.shape[-1]
         if not len(flat):
             raise ValueError(f"the batch is empty: got a waveform of shape {tuple(waveform.shape)}")
-        angles = flatten_angle(azimuth, batch, flat, "azimuth"), flatten_angle(elevation, batch, flat, "elevation")
-        padded = flat if samples else nn.functional.pad(flat, (0, 1))
-        recording = Refinement(padded, self.array.centred(flat), self.sample_rate, ends)
-        *_, last = recording.passes(self.network, self.array.in_front(angles[0]), angles[1])
-        presence = last.presence.sigmoid() * recording.audible
-        gain = ABSENT_GAIN ** ((FADE[1] - presence) / (FADE[1] - FADE[0])).clamp(0, 1)
-        speech, filters = last.speech[:, :samples] * gain[:, None], last.filters * gain[:, None, None, None]
-        return recording, Pass(speech, last.pilot, filters, presence), angles
+        return flat, ends
 
-    def _direction(self, recording: Refinement, pilot: Tensor, angles: tuple[Tensor, Tensor]) -> Tensor:
-        band = speech_band(recording.short, self.sample_rate)
-        kept, whole = recording.short(pilot / recording.scale)[:, band].abs(), recording.mixture[:, band].abs()
-        weights = (kept / (whole + 1e-9)).clamp_max(1) ** 4
-        phases, frequencies = phase_transform(recording.spectrogram, recording.short, self.sample_rate)
-        return refine_azimuth(self.array, phases, frequencies, weights, *angles)
+    def _in_pieces(
+        self, flat: Tensor, item: int, ends: Tensor | None, azimuth: Tensor, elevation: Tensor | None, following: bool
+    ) -> Tensor:
+        audio = Audio.of(flat[item, :, : None if ends is None else int(ends[item])])
+        turn, rise = azimuth[item], None if elevation is None else elevation[item]
+        spans: Iterator[Span] = iter(())
+        if audio.samples and (turn.ndim or (rise is not None and rise.ndim)):
+            step = self.stft.hop // 8
+            path = unit_vector(turn, 0 * turn if rise is None else rise)[: audio.samples : step]
+            spans = moving_spans(audio, len(self.array), self.sample_rate, path, step)
+            spans = (span._replace(elevation=None) if rise is None else span for span in spans)
+        elif audio.samples:
+            spans = self.spans(audio, turn, rise, following)
+        parts = ((piece.span.start, piece.speech) for piece in extract_pieces(self.voice, audio, spans))
+        return torch.cat([*cross_fade(parts, flat.shape[-1], flat)])
+
+    def _extract(
+        self, flat: Tensor, azimuth: Tensor, elevation: Tensor | None, ends: Tensor | None
+    ) -> tuple[Analysis, Pass, Tensor]:
+        """The last pass, with its logits as probabilities, and the elevation used."""
+        samples, grid = flat.shape[-1], self.array.grid
+        analysis = Analysis(
+            flat if samples else nn.functional.pad(flat, (0, 1)), self.array.centred(flat), self.sample_rate, ends
+        )
+        repaired = analysis.repaired
+        if elevation is None and grid.rank == 1:
+            elevation = torch.zeros_like(azimuth)
+        elif elevation is None:
+            with torch.no_grad():
+                detections = detect_in(frozen_network(flat.device), repaired, self.array, self.sample_rate)
+                elevation = best_elevation(elevation_votes(detections, azimuth, grid), grid)
+        *_, last = analysis.passes(self.network, self.array.in_front(azimuth), elevation)
+        presence = last.presence.sigmoid() * repaired.audible
+        speech = (last.speech + repaired.spare * repaired.peak)[:, :samples]
+        result = last._replace(speech=speech, speaking=last.speaking.sigmoid(), presence=presence)
+        return analysis, result, elevation
+
+    @torch.no_grad()
+    def _found_azimuth(self, analysis: Analysis, result: Pass, azimuth: Tensor, elevation: Tensor) -> Tensor:
+        with full_precision(azimuth):
+            mask = (result.estimate.abs() / (analysis.mixture.abs() + 1e-9)).clamp_max(1)
+            return refine_azimuth(self.array, analysis.spectrogram, self.sample_rate, mask**4, azimuth, elevation)
+
+
+def _flatten_angles(
+    azimuth: Angle, elevation: Angle | None, batch: torch.Size, like: Tensor, paths: bool = False
+) -> tuple[Tensor, Tensor | None]:
+    """Each as (batch,) or, with `paths`, as (batch, time) if it has a value for each sample of `like`."""
+
+    def flatten(angle: Angle, name: str) -> Tensor:
+        is_path = paths and isinstance(angle, Tensor) and angle.shape == (*batch, like.shape[-1])
+        if not is_path:
+            return flatten_angle(angle, batch, like, name)
+        return flatten_angle(angle, batch + like.shape[-1:], like, name).view(len(like), -1)
+
+    return flatten(azimuth, "azimuth"), None if elevation is None else flatten(elevation, "elevation")

@@ -4,29 +4,35 @@ from __future__ import annotations
 
 from os import PathLike
 
+import torch
 from torch import Tensor, nn
 
 from torchiva import pilots
 from torchiva.bss.online import Online
 from torchiva.bss.siva import SIVA
-from torchiva.core.checks import Lengths, full_precision, inside
+from torchiva.channels.repair import Repaired, repair
+from torchiva.core.checks import Lengths, check_sample_rate, inside
+from torchiva.core.precision import full_precision
+from torchiva.core.stft import mask_stft
 from torchiva.geometry.array import MicArray
 from torchiva.geometry.inputs import check_array, flatten_angle, flatten_waveform
-from torchiva.networks.phase_map import PhaseMapCNN
-from torchiva.weights import load_localizer, shipped_weights
+from torchiva.localization.detections import Localizing
+from torchiva.localization.dominance import dominance
+from torchiva.networks.phase_map import PhaseMapCNN, phase_map_stft
+from torchiva.weights import localizer_network, shipped_weights
 
 BETA = 0.9  # the thesis has 0.6, but a fine-tuned CNN's pilot deserves more trust
 
 
 class InformedIVA(nn.Module):
-    """The CNN's posterior in a region of interest is the pilot of one causal pass of online SIVA.
+    """A CNN's posterior in a region of interest is the pilot of one causal pass of online SIVA.
 
-    It is here to reproduce the thesis. `Extractor` separates far better, on any array.
+    It is here to reproduce the thesis. `Extractor` separates far better.
 
     Args:
-        array: The one that the weights were trained for. The shipped ones fit `MicArray.linear(4, 0.08)` at 16 kHz.
-        weights: A file from `torchiva-train localizer` or `informed`, or a network. By default, the shipped CNN that
-            was fine-tuned through the separator.
+        weights: A file from `torchiva-train localizer`, `informed` or `directions`, or a network. By default, the
+            fine-tuned phase-map CNN on the thesis' array, `MicArray.linear(4, 0.08)` at 16 kHz, and the network of
+            `Localizer` on any other. That one looks up to 96 ms ahead.
         rule: `SIVA(beta=0.9)` by default.
         hard: Whether the activation is hard (4.7) or soft (4.6).
         threshold: The probability from which the target counts as active.
@@ -37,37 +43,50 @@ class InformedIVA(nn.Module):
         self,
         array: MicArray,
         sample_rate: int = 16000,
-        weights: str | PathLike[str] | PhaseMapCNN | None = None,
+        weights: str | PathLike[str] | Localizing | None = None,
         rule: SIVA | None = None,
         hard: bool = True,
         threshold: float = 0.5,
         all_microphones: bool = True,
     ) -> None:
         super().__init__()
-        self.network = (
-            weights if isinstance(weights, PhaseMapCNN) else load_localizer(weights or shipped_weights("informed"))
-        )
-        self.network.require(check_array(array), sample_rate)
-        self.array, self.stft, self.separator = array, self.network.stft, Online(rule or SIVA(beta=BETA))
+        self.array, self.sample_rate = check_array(array), check_sample_rate(sample_rate)
+        if weights is None and PhaseMapCNN.is_same_array(_THESIS_ARRAY, array) and sample_rate == 16000:
+            weights = shipped_weights("informed")
+        self.network = localizer_network(weights)
+        if isinstance(self.network, PhaseMapCNN):
+            self.network.require(array, sample_rate)
+        self.stft, self.separator = phase_map_stft(self.sample_rate), Online(rule or SIVA(beta=BETA))
         self.hard, self.threshold, self.all_microphones = hard, threshold, all_microphones
 
     def forward(self, waveform: Tensor, azimuth: float | Tensor, lengths: Lengths = None) -> Tensor:
         """Extract from `waveform` (..., channel, time), giving (..., time). The arguments are those of `Extractor`."""
-        flat, ends = flatten_waveform(waveform, self.array, lengths)
-        with full_precision(flat):
-            x = self.stft(flat)
-        pilot = self.pilot(x, self.network(x), flatten_angle(azimuth, waveform.shape[:-2], flat, "azimuth"))
-        with full_precision(flat):
-            speech = self.stft.inverse(self.separator(x, pilot)[0][:, 0], flat.shape[-1])
-        speech = speech if ends is None else speech * inside(ends, flat.shape[-1])
-        return speech.reshape(waveform.shape[:-2] + waveform.shape[-1:]).to(waveform.dtype)
+        return self.analyze(waveform, azimuth, lengths)[0]
 
-    def pilot(self, x: Tensor, posterior: Tensor, azimuth: Tensor) -> Tensor:
-        """(..., source, 1, frame), from the spectrogram, the network's `posterior` for it, and `azimuth` (...)."""
-        activation = pilots.hard_activation if self.hard else pilots.soft_activation
-        activity = activation(self.probability(posterior, azimuth), self.threshold)
-        return pilots.from_activity(activity, x, len(self.array), self.all_microphones)
+    def analyze(self, waveform: Tensor, azimuth: float | Tensor, lengths: Lengths = None) -> tuple[Tensor, Tensor]:
+        """The speech, and the probability (..., frame) on `stft` that the talker leads in the region of interest."""
+        (flat, ends), batch = flatten_waveform(waveform, self.array, lengths), waveform.shape[:-2]
+        samples, azimuth = flat.shape[-1], self.array.in_front(flatten_angle(azimuth, batch, flat, "azimuth"))
+        repaired = repair(
+            flat if samples else nn.functional.pad(flat, (0, 1)), self.array.centred(flat), self.sample_rate, ends
+        )
+        with full_precision(flat):
+            x = self.stft(repaired.waveform * repaired.peak[..., None])
+        probability = self._probability(x, repaired, azimuth)
+        activity = (pilots.hard_activation if self.hard else pilots.soft_activation)(probability, self.threshold)
+        with full_precision(flat):
+            separated, _ = self.separator(x, pilots.from_activity(activity, x, len(self.array), self.all_microphones))
+            speech = (self.stft.inverse(separated[:, 0], max(1, samples)) + repaired.spare * repaired.peak)[:, :samples]
+        speech = speech if ends is None else speech * inside(ends, samples)
+        return speech.reshape(*batch, samples).to(waveform.dtype), probability.reshape(*batch, x.shape[-1])
 
-    def probability(self, posterior: Tensor, azimuth: Tensor) -> Tensor:
-        """(..., frame), of a talker in the region of interest."""
-        return pilots.region_activity(posterior, self.network.azimuths.to(posterior), self.array.in_front(azimuth))
+    def _probability(self, x: Tensor, repaired: Repaired, azimuth: Tensor) -> Tensor:
+        if isinstance(self.network, PhaseMapCNN):
+            return pilots.region_activity(self.network(x), self.network.azimuths.to(azimuth), azimuth)
+        leading = dominance(self.network, repaired, self.array, self.sample_rate, azimuth)
+        # From the centres of the network's frames to those of these, which are about half as long
+        centres = torch.arange(x.shape[-1], device=x.device) * self.stft.hop / mask_stft(self.sample_rate).hop
+        return leading.index_select(1, centres.round().long().clamp_max(leading.shape[1] - 1))
+
+
+_THESIS_ARRAY = MicArray.linear(4, 0.08)

@@ -1,4 +1,4 @@
-"""The passes in which the pilot network and the separator take turns. Extraction and training both run these."""
+"""The passes in which the mask network and the Wiener fit take turns over a clip."""
 
 from __future__ import annotations
 
@@ -9,17 +9,18 @@ import torch
 from torch import Tensor
 from torch.nn.functional import avg_pool1d, pad
 
-from torchiva.beamforming.wiener import guided_step
-from torchiva.channels.judge import reference_channel, usable_channels
-from torchiva.core.checks import full_precision, inside
-from torchiva.core.stft import STFT
-from torchiva.networks.bands import mask_stft, spread_over_bins
+from torchiva.beamforming.wiener import fit_clip
+from torchiva.channels.repair import repair
+from torchiva.core.checks import inside
+from torchiva.core.precision import full_precision
+from torchiva.core.stft import STFT, mask_stft
+from torchiva.networks.bands import spread_over_bins
 from torchiva.networks.features import Aim, Features
-from torchiva.networks.mask import MaskNetwork, blend
+from torchiva.networks.mask import MaskNetwork
 from torchiva.networks.timeline import Timeline
 from torchiva.primitives import to_planes
 
-OVERSAMPLING = 8  # the filters are this much longer than the pilot's frames, to take in more of the room's response
+OVERSAMPLING = 8  # the filters are this much longer than the mask's frames, to take in more of the room's response
 
 
 def filter_stft(sample_rate: int) -> STFT:
@@ -29,15 +30,24 @@ def filter_stft(sample_rate: int) -> STFT:
 
 
 class Pass(NamedTuple):
-    """`speech` and `pilot` (batch, time), `filters` (batch, freq, 1, mic), and `presence` (batch,) as a logit."""
+    """One pass's result.
+
+    Attributes:
+        speech: (batch, time), the filters' output.
+        estimate: (batch, freq, frame) on the mask's STFT, the masked estimate, at the level that `Analysis.scale` undoes.
+        filters: (batch, freq, 1, mic).
+        speaking: (batch, frame), the logit that the target speaks.
+        presence: (batch,), the logit that they ever do.
+    """
 
     speech: Tensor
-    pilot: Tensor
+    estimate: Tensor
     filters: Tensor
+    speaking: Tensor
     presence: Tensor
 
 
-class Refinement:
+class Analysis:
     """A recording, analysed once, from which talkers can be extracted.
 
     Args:
@@ -46,15 +56,16 @@ class Refinement:
         lengths: (batch,) in samples.
 
     Attributes:
-        usable: (batch, mic), false for dead and copied channels, which are left out.
-        reference: (batch,), the channel that the output is aligned with.
-        audible: (batch,), false where the recording is silent.
+        repaired: What the channel stage made of it.
+        mixture: (batch, freq, frame), the reference microphone at unit power.
+        scale: (batch, 1), which brings that back to the recording's level.
     """
 
     def __init__(self, waveform: Tensor, positions: Tensor, sample_rate: int, lengths: Tensor | None = None) -> None:
         batch, _, self.samples = waveform.shape
         self.short, self.long = mask_stft(sample_rate), filter_stft(sample_rate)
-        self.positions, self.bin_hertz, ragged = positions, sample_rate / self.short.n_fft, lengths is not None
+        self.positions, self.bin_hertz, is_ragged = positions, sample_rate / self.short.n_fft, lengths is not None
+        self.repaired = repaired = repair(waveform, positions, sample_rate, lengths)
         if lengths is None:
             lengths = torch.full((batch,), self.samples, device=waveform.device)
         self.inside = inside(lengths, self.samples).to(waveform.dtype)
@@ -63,51 +74,44 @@ class Refinement:
             for stft in (self.short, self.long)
         )
         with full_precision(waveform):
-            peak = waveform.detach().abs().amax((1, 2), keepdim=True)
-            peak = peak.where(peak > 0, 1)
-            scaled, counts = waveform / peak, lengths.clamp_min(1)[:, None, None]
-            centred = scaled - scaled.sum(-1, keepdim=True) / counts * self.inside[:, None]
-            gram = centred @ centred.mT / counts
-            self.usable, self.reference = usable_channels(gram), reference_channel(gram)
-
-            # Each channel is brought to unit power in the pilot's transform, whose window has 3/8 n_fft of energy.
-            variance = gram.diagonal(dim1=1, dim2=2)
-            level = (variance.where(variance > 1e-14, 1) * 3 / 8 * self.short.n_fft).sqrt()
-            self.audible, gain = variance.amax(1) > 1e-14, self.usable / level
-            reference_level = level.gather(1, self.reference[:, None])
-            self.scale, self.balance = reference_level * peak[:, 0], gain * reference_level
-            self.spectrogram = self.short(centred * gain[..., None])
-            self.mixture = self.spectrogram[torch.arange(batch, device=waveform.device), self.reference]
-            self.planes = to_planes(self.long(scaled * gain[..., None]))
-            timeline = Timeline(valid[:, None] if ragged else None)
-            self.features = Features(to_planes(self.spectrogram), self.usable, timeline)
+            channels = repaired.channels
+            level = (channels.power * self.short.window_energy).sqrt()
+            gain, reference_level = channels.usable / level, channels.of_reference(level)[:, None]
+            self.scale, self.balance = reference_level * repaired.peak, gain * reference_level * repaired.health.sign
+            self.spectrogram = repaired.spectrogram * gain[..., None, None]
+            self.mixture = channels.of_reference(self.spectrogram)
+            self.planes = to_planes(self.long(repaired.waveform * gain[..., None]))
+            timeline = Timeline(valid[:, None] if is_ragged else None)
+            self.features = Features(to_planes(self.spectrogram), channels.usable, timeline)
 
     def passes(
         self, network: MaskNetwork, azimuth: Tensor, elevation: Tensor, truncate: bool = False
     ) -> Iterator[Pass]:
         """Each pass's result for angles (batch,). `truncate` stops gradients at the features, to train faster."""
         with full_precision(self.planes):
-            inputs = self.features.towards(Aim.of(self.positions, self.usable, azimuth, elevation, self.bin_hertz))
-        embedding = network.embed(*inputs)
+            aim = Aim.of(self.positions, self.repaired.channels.usable, azimuth, elevation, self.bin_hertz)
+            inputs = self.features.towards(aim)
+        embedding, timeline = network.embed(*inputs), self.features.timeline
         output, feedback, memory = self.mixture / 2, None, None
         for remaining in reversed(range(network.passes)):
-            gains, confidence, presence, memory, _ = network(embedding, self.features.timeline, feedback, memory)
+            prediction = network(embedding, timeline, feedback, memory)
             with full_precision(self.planes):
-                pilot = blend(gains, output, self.mixture)
-                guide = self._waveform(self.short, pilot)
-                filters, fitted = guided_step(self.planes, self.long(guide), self._weights(confidence), self.valid_long)
-                speech = self._waveform(self.long, fitted)
+                estimate, goal = prediction.estimates(output, self.mixture)
+                goal = self.long(self.synthesize(self.short, goal))
+                filters, fitted = fit_clip(self.planes, goal, self._weights(prediction.confidence), self.valid_long)
+                speech, memory = self.synthesize(self.long, fitted), prediction.memory
                 if remaining:
                     output = self.short(speech)
                     with torch.set_grad_enabled(torch.is_grad_enabled() and not truncate):
-                        feedback = self.features.feedback(output, pilot, self.mixture)
-            yield Pass(speech * self.scale, guide * self.scale, filters * self.balance[:, None, None], presence)
+                        feedback = self.features.feedback(output, estimate, self.mixture)
+            filters, speaking = filters * self.balance[:, None, None], prediction.speaking
+            yield Pass(speech * self.scale, estimate, filters, speaking, timeline.peak(speaking))
 
-    def _waveform(self, stft: STFT, spectrogram: Tensor) -> Tensor:
+    def synthesize(self, stft: STFT, spectrogram: Tensor) -> Tensor:
         return stft.inverse(spectrogram, self.samples) * self.inside
 
     def _weights(self, confidence: Tensor) -> Tensor:
-        """Log weights on the pilot's grid, to weights on the filters'."""
+        """Log weights on the mask's grid, to weights on the filters'."""
         bins, frames = self.planes.shape[1], self.planes.shape[-1]
         padded = pad(confidence, (OVERSAMPLING // 2, OVERSAMPLING * frames - confidence.shape[-1]))
         return spread_over_bins(

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchiva.core.checks import MAX_MICROPHONES
+from torchiva.core.checks import MAX_MICROPHONES, check_sample_rate, check_waveform, require_finite
 from torchiva.core.constants import constant, on_device
+from torchiva.core.spans import Audio
+from torchiva.geometry.grid import DirectionGrid
 from torchiva.geometry.steering import angle_between, distances, steering_vectors, unit_vector
 from torchiva.io.presets import PRESETS
 
@@ -27,11 +31,13 @@ class MicArray:
         positions: (mic, 2) or (mic, 3) in metres, about any origin.
         channels: For a device that records more than its microphones: the channel (from 0) that holds each one.
         channel_count: How many channels that device records. Recordings with this many are cut down to `channels`.
+        front: (3,), the way that a line or a plane faces. It cannot tell the two sides apart, and reports this one.
 
     Attributes:
         positions: (mic, 3) in float64. Do not change them: make another array.
         is_line: Whether the microphones are collinear. Such an array hears only the angle from its axis.
-        axis_azimuth: For a line, the azimuth along which it lies, from 0 up to 180 degrees.
+        axis_azimuth: For a line, the azimuth along which it lies, from 0 up to 180 degrees. It is 180 more if the
+            line faces the other way, so that its front is always anticlockwise from there.
 
     >>> MicArray([[0, 0], [0.05, 0]]).positions.shape
     torch.Size([2, 3])
@@ -42,6 +48,7 @@ class MicArray:
         positions: Sequence[Sequence[float]] | np.ndarray | Tensor,
         channels: Sequence[int] | None = None,
         channel_count: int | None = None,
+        front: Sequence[float] | None = None,
     ) -> None:
         if isinstance(positions, Tensor):
             positions = positions.detach().cpu().double().numpy()
@@ -56,6 +63,10 @@ class MicArray:
         self.is_line = bool(extents[1] < 0.02 * extents[0])
         x, y, _ = (self.positions[-1] - self.positions[0]).tolist()
         self.axis_azimuth = round(math.degrees(math.atan2(y, x)), 6) % 180
+        self.front = None if front is None else tuple(map(float, front))
+        if self.front and math.sin(math.atan2(self.front[1], self.front[0]) - math.radians(self.axis_azimuth)) < -0.1:
+            self.axis_azimuth += 180
+        self._derive()
         self.channels = list(range(len(points)) if channels is None else channels)
         self.channel_count = len(points) if channel_count is None else channel_count
         if len(self.channels) != len(points) or len(
@@ -64,6 +75,16 @@ class MicArray:
             raise ValueError(
                 f"expected {len(points)} different channels from 0 to {self.channel_count - 1}, got {self.channels}"
             )
+
+    def _derive(self) -> None:
+        self.grid = _grid(tuple(map(tuple, self.positions.tolist())), self.front)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "grid"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"front": None} | state)
+        self._derive()
 
     @classmethod
     def linear(cls, count: int, spacing: float) -> MicArray:
@@ -75,8 +96,8 @@ class MicArray:
     def circular(cls, count: int, radius: float) -> MicArray:
         """A horizontal circle of `radius` metres. The first microphone is on +x and the rest follow anticlockwise."""
         _check_layout(count, radius, "radius")
-        azimuths = torch.arange(count, dtype=torch.float64) * 360 / count
-        return cls(radius * unit_vector(azimuths, torch.zeros_like(azimuths)))
+        turns = 2 * np.pi * np.arange(count) / count
+        return cls(radius * np.stack([np.cos(turns), np.sin(turns)], 1))
 
     @classmethod
     def from_file(cls, path: str | PathLike[str]) -> MicArray:
@@ -94,6 +115,23 @@ class MicArray:
         if name.lower() not in PRESETS:
             raise ValueError(f"there is no preset {name!r}: choose from {', '.join(PRESETS)}")
         return cls(*PRESETS[name.lower()])
+
+    @classmethod
+    def estimate(cls, waveform: Tensor, sample_rate: int) -> MicArray:
+        """The array that recorded `waveform` (channel, time), up to a turn and a mirror image.
+
+        It needs 2 to 16 microphones on one clock, and a few seconds of speech. If it fails, a ValueError says why.
+        """
+        from torchiva.geometry.estimation import estimate_positions  # it loads the channel stage
+
+        if (waveform := check_waveform(waveform, 2)).ndim != 2:
+            raise ValueError(f"expected one recording of shape (channel, time), but got {tuple(waveform.shape)}")
+        require_finite(waveform, "the waveform")
+        return cls(estimate_positions(Audio.of(waveform), check_sample_rate(sample_rate)).positions)
+
+    def microphones_only(self) -> MicArray:
+        """The same array without its channel map, for channels that have been picked already."""
+        return MicArray(self.positions, front=self.front)
 
     def in_front(self, azimuth: Tensor) -> Tensor:
         """A line hears a direction and its mirror image alike, so both become the one anticlockwise from its axis."""
@@ -120,6 +158,16 @@ class MicArray:
 
     def __repr__(self) -> str:
         return f"MicArray({self.positions.round(decimals=6).tolist()})"
+
+
+torch.serialization.add_safe_globals([MicArray])  # so that a checkpoint that holds one loads
+
+
+@lru_cache(maxsize=256)
+def _grid(positions: tuple, front: tuple[float, ...] | None) -> DirectionGrid:
+    """Equal arrays share a grid, and so its copies on each device."""
+    with torch.inference_mode(False), torch.device("cpu"):
+        return DirectionGrid.of(torch.tensor(positions), front)
 
 
 def _check_count(count: int) -> None:

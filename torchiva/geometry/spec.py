@@ -9,8 +9,8 @@ from torchiva.io.presets import PRESETS
 from torchiva.io.tables import parse_number
 
 
-def parse_array(spec: str) -> MicArray:
-    """`linear:COUNT:SPACING`, `circular:COUNT:RADIUS`, a board's name, or a geometry file.
+def parse_array(spec: str, folder: Path = Path()) -> MicArray:
+    """`linear:COUNT:SPACING`, `circular:COUNT:RADIUS`, a board's name, or a geometry file, whose path may start at `folder`.
 
     >>> len(parse_array("linear:4:0.08"))
     4
@@ -23,8 +23,8 @@ def parse_array(spec: str) -> MicArray:
         return getattr(MicArray, kind)(int(numbers[0]), size)
     if spec.lower() in PRESETS:
         return MicArray.preset(spec)
-    if Path(spec).exists():
-        return MicArray.from_file(spec)
+    if (folder / spec).exists():
+        return MicArray.from_file(folder / spec)
     raise ValueError(
         f"the array {spec} is not a file, linear:COUNT:SPACING, circular:COUNT:RADIUS, or one of {', '.join(PRESETS)}"
     )

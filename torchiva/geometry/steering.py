@@ -19,6 +19,13 @@ def unit_vector(azimuth: Tensor, elevation: Tensor) -> Tensor:
     return torch.stack([azimuth.cos() * elevation.cos(), azimuth.sin() * elevation.cos(), elevation.sin()], -1)
 
 
+def angles_of(direction: Tensor) -> tuple[Tensor, Tensor]:
+    """The azimuth (...), from 0 to 360, and the elevation (...) of vectors (..., 3)."""
+    x, y, z = direction.unbind(-1)
+    level = (x.square() + y.square() + 1e-12).sqrt()
+    return y.atan2(x.where(level > 2e-6, 1)).rad2deg() % 360, z.atan2(level).rad2deg()
+
+
 def angle_between(first: Tensor, second: Tensor | float) -> Tensor:
     """The shorter way round between two azimuths, from 0 to 180 degrees."""
     return ((first - second + 180) % 360 - 180).abs()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from pathlib import Path
 
+from torchiva.geometry.steering import SPEED_OF_SOUND
 from torchiva.io.array_table import parse_table
 from torchiva.io.presets import Description
 from torchiva.io.tables import read_text
@@ -52,9 +53,15 @@ def _parse_odas(text: str) -> Description:
         raise ValueError("@include is not supported: put the microphones in this file")
     try:
         config = libconf.loads(text)
-        positions = [microphone["mu"] for microphone in config["general"]["mics"]]
-        return Description(positions, [channel - 1 for channel in config["mapping"]["map"]], config["raw"]["nChannels"])
+        general, channels = config["general"], [channel - 1 for channel in config["mapping"]["map"]]
+        # Only distance over speed matters, so another speed of sound becomes a scale.
+        scale = SPEED_OF_SOUND / general.get("speedofsound", {}).get("mu", SPEED_OF_SOUND)
+        positions = [[scale * value for value in microphone["mu"]] for microphone in general["mics"]]
+        facing, *others = {tuple(microphone.get("direction", ())) for microphone in general["mics"]}
+        return Description(
+            positions, channels, config["raw"]["nChannels"], facing if any(facing) and not others else None
+        )  # type: ignore[arg-type]
     except libconf.ConfigParseError as error:
         raise ValueError(f"the ODAS configuration is not well formed: {error}") from error
-    except (KeyError, TypeError) as error:
+    except (KeyError, TypeError, AttributeError, ZeroDivisionError) as error:
         raise ValueError("expected an ODAS configuration, with general.mics, mapping.map and raw.nChannels") from error

@@ -7,6 +7,7 @@ import re
 from torchiva.io.tables import parse_number, split_rows
 
 METRES_PER_UNIT = {None: 1.0, "m": 1.0, "cm": 0.01, "mm": 0.001}
+MOST_IN_WHOLE_METRES, COMPACT = 4, 0.3  # microphones 1 m apart that an array can hold, and metres across a board
 _AXIS = re.compile(r"(?:pos(?:ition)?[ _]?)?([xyz])(?:[ _/]*[(\[]?(?:in )?([a-z]+)[)\]]?)?")
 _CHANNEL = re.compile(r"(mic(rophone)?|ch(an(nel)?)?|index|id|no|n)\.?")
 
@@ -83,6 +84,12 @@ def _read_bare(rows: list[Row]) -> list[list[float]]:
     columns = [column for column in range(width) if any(any(cells[column : column + 1]) for _, cells in rows)]
     first = [parse_number("".join(cells[columns[0] : columns[0] + 1])) for _, cells in rows]
     numbered = len(columns) > 2 and first in (list(range(len(rows))), list(range(1, len(rows) + 1)))
+    if numbered and len(columns) == 3 and len(rows) <= MOST_IN_WHOLE_METRES:  # x itself may be 0, 1, 2
+        rest = [tuple(_value(row, column) for column in columns[1:]) for row in rows]
+        extent = max(max(values) - min(values) for values in zip(*rest, strict=True))
+        numbered = (
+            all(cells[columns[0]].isdigit() for _, cells in rows) and len(set(rest)) == len(rest) and extent < COMPACT
+        )
     if numbered or all(value is None for value in first):
         columns = columns[1:]
     if len(columns) not in (2, 3):

@@ -1,27 +1,25 @@
-"""Reading and writing audio files, a piece at a time, with errors that name the cause."""
+"""Reading audio files, at any place and in bounded memory, with errors that name the cause."""
 
 from __future__ import annotations
 
-import errno
+import io
 import os
-import re
-import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
-from tempfile import TemporaryFile
 
 import numpy as np
 import soundfile
 import torch
 from torch import Tensor
 
-from torchiva.io.files import atomic_path
+from torchiva.io.headers import Samples, locate_samples
 
 UNKNOWN_LENGTH = 2**62  # libsndfile reports more frames than this when a FLAC file does not give its length
-STREAMED_SIZE = 0x7FFF0000  # programs that write WAV to a pipe claim at least this many bytes, as they cannot know
 PIECE = 2**16
-_SHORTFALL = re.compile(r"^\s*(?:data|SSND|Riff size|riff) : (\d+) \(should be (\d+)\)", re.MULTILINE)
+UNRECOGNISED = 1  # libsndfile's error
+RAW_BYTES = {"PCM_U8": 1, "ULAW": 1, "ALAW": 1, "PCM_16": 2, "PCM_24": 3, "PCM_32": 4, "FLOAT": 4, "DOUBLE": 8}
+REORDERED = (3, 5, 6, 7, 8)  # channel counts for which Ogg's order is not WAV's
 
 
 class _Sequential(soundfile.SoundFile):
@@ -30,159 +28,125 @@ class _Sequential(soundfile.SoundFile):
         return False
 
 
-class Recording:
-    """One multichannel file, or several files whose channels are taken side by side. Use it in a `with` block.
+class _Samples(io.FileIO):
+    """A file as if it held its samples alone."""
+
+    def __init__(self, path: Path, samples: Samples) -> None:
+        super().__init__(path)
+        self.samples = samples
+        self.seek(0)
+
+    def seek(self, position: int, whence: int = 0) -> int:
+        base = (0, self.tell(), self.samples.size)[whence]
+        return super().seek(self.samples.offset + base + position) - self.samples.offset
+
+    def tell(self) -> int:
+        return super().tell() - self.samples.offset
+
+
+class AudioFile:
+    """One file. It is open only while it is read.
+
+    A WAV whose header gives too small a size, as when its recorder was killed, is read whole.
 
     Attributes:
         frames: The length in samples.
     """
 
-    def __init__(self, paths: Sequence[Path]) -> None:
-        self.name = " + ".join(map(str, paths))
-        with ExitStack() as stack:
-            self._files = [stack.enter_context(_open(path)) for path in paths]
-            shapes = [(file.samplerate, _length(file, path)) for file, path in zip(self._files, paths, strict=True)]
-            if len(set(shapes)) > 1:
-                found = "; ".join(
-                    f"{path}: {n} samples at {rate} Hz" for path, (rate, n) in zip(paths, shapes, strict=True)
+    def __init__(self, path: Path) -> None:
+        self.path, self._raw, self._is_low_24 = path, None, False
+        with open_sound(path) as file:
+            self.sample_rate, self.channels, self.frames, self._subtype = (
+                file.samplerate,
+                file.channels,
+                file.frames,
+                file.subtype,
+            )
+            if file.format == "OGG" and file.channels in REORDERED and "libsndfile" not in file.software:
+                raise ValueError(
+                    f"{path} is Ogg with {file.channels} channels, which encoders reorder and filter as surround sound: "
+                    "decode it to WAV with the program that made it"
                 )
-                raise ValueError(f"the files of one recording must have one rate and length, but got {found}")
-            self._stack = stack.pop_all()
-        self.sample_rate, self.frames = shapes[0]
+        if samples := locate_samples(path):
+            in_slots = (samples.bits, samples.block) == (24, 4 * self.channels)
+            if in_slots or not samples.is_whole:
+                self._read_as_raw(samples, in_slots)
+        if self.frames >= UNKNOWN_LENGTH:
+            with open_sound(path) as file:
+                self.frames = sum(iter(lambda: len(file.read(PIECE, "int16")), 0))
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        """Those samples as float32 (channel, time)."""
+        with self._open() as file:
+            if start:
+                file.seek(start)
+            if self._is_low_24:
+                part = (file.read(stop - start, "int32", always_2d=True) << 8).astype(np.float32) / 2**31
+            else:
+                part = file.read(stop - start, "float32", always_2d=True)
+        if len(part) < stop - start:
+            raise ValueError(f"{self.path} is truncated: it ends before its stated length")
+        return part.T
+
+    def _read_as_raw(self, samples: Samples, in_slots: bool) -> None:
+        """24 bits `in_slots` of 32 lie in the low bytes if ALSA wrote them, and in the high ones otherwise."""
+        subtype = "PCM_32" if in_slots else self._subtype
+        if samples.block == RAW_BYTES.get(subtype, -1) * self.channels:
+            self._raw, self._subtype, self.frames = samples, subtype, samples.size // samples.block
+            with self._open() as sound:
+                blocks = iter(lambda: sound.read(PIECE, "int32").tobytes(), b"")
+                first = next((block for block in blocks if any(block)), b"") if in_slots else b""
+            self._is_low_24 = any(first[::4])
+        elif (kept := self.frames * RAW_BYTES.get(subtype, 0) * self.channels) < samples.size - 8 * (self.channels + 1):
+            raise ValueError(f"{self.path} holds about {samples.size - kept} bytes of audio that its header leaves out")
+
+    @contextmanager
+    def _open(self) -> Iterator[soundfile.SoundFile]:
+        if self._raw is None:
+            with open_sound(self.path) as file:
+                yield file
+        else:
+            settings = self.sample_rate, self.channels, self._subtype, "LITTLE", "RAW"
+            with _Samples(self.path, self._raw) as raw, _Sequential(raw, "r", *settings) as file:
+                yield file
+
+
+class Recording:
+    """One multichannel file, or several files whose channels are taken side by side."""
+
+    def __init__(self, paths: Sequence[Path]) -> None:
+        self.name, self._files = " + ".join(map(str, paths)), [AudioFile(path) for path in paths]
+        if len({(file.sample_rate, file.frames) for file in self._files}) > 1:
+            found = "; ".join(f"{file.path}: {file.frames} samples at {file.sample_rate} Hz" for file in self._files)
+            raise ValueError(f"the files of one recording must have one rate and length, but got {found}")
+        self.sample_rate, self.frames = self._files[0].sample_rate, self._files[0].frames
         self.channels = sum(file.channels for file in self._files)
 
-    def __enter__(self) -> Recording:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._stack.close()
-
-    def read(self, frames: int) -> Tensor:
-        """The next `frames` samples, as float32 (channel, time)."""
-        parts = [_read(file, frames) for file in self._files]
-        if any(len(part) < frames for part in parts):
-            raise ValueError(f"{self.name} is truncated: it ends before its stated length")
-        return torch.from_numpy(np.concatenate([part.T for part in parts]))
-
-    def skip(self, frames: int) -> None:
-        """Pass over the first `frames` samples."""
-        if frames and all(file.frames < UNKNOWN_LENGTH for file in self._files):
-            with _decoding(self.name):
-                for file in self._files:
-                    file.seek(frames)
-        else:
-            for done in range(0, frames, PIECE):
-                self.read(min(PIECE, frames - done))
+    def read(self, start: int, stop: int) -> Tensor:
+        """Those samples as float32 (channel, time)."""
+        return torch.from_numpy(np.concatenate([file.read(start, stop) for file in self._files]))
 
 
 def read_audio(path: Path) -> tuple[Tensor, int]:
     """A whole file as float32 (channel, time), and its sample rate."""
-    with Recording([path]) as recording:
-        return recording.read(recording.frames), recording.sample_rate
-
-
-def read_comment(path: Path) -> str:
-    with _open(path) as file:
-        return file.comment
-
-
-class Writer:
-    """Appends mono samples to the file that `writing` opened.
-
-    Attributes:
-        peak: The largest magnitude so far.
-        comment: Text that the finished file is to hold.
-    """
-
-    def __init__(self, file: soundfile.SoundFile, path: Path) -> None:
-        self._file, self._path, self.peak, self.comment = file, path, 0.0, ""
-
-    def write(self, samples: Tensor) -> None:
-        self.peak = max(self.peak, float(samples.abs().max()) if len(samples) else 0)
-        if not samples.isfinite().all():
-            raise ValueError(f"the output for {self._path} is not finite")
-        if self.peak > 1 and self._file.subtype != "FLOAT":
-            raise ValueError(
-                f"{self._path} would clip, as the output reaches {self.peak:.2f} of full scale: write a .wav"
-            )
-        self._file.write(samples.numpy(force=True))
+    recording = Recording([path])
+    return recording.read(0, recording.frames), recording.sample_rate
 
 
 @contextmanager
-def writing(path: Path, sample_rate: int, frames: int) -> Iterator[Writer]:
-    """Write `frames` mono samples: 32-bit float WAV, which cannot clip, or 24-bit FLAC. It appears only when whole."""
-    formats = {".wav": ("WAV" if frames < 10**9 else "RF64", "FLOAT"), ".flac": ("FLAC", "PCM_24")}
-    if path.suffix.lower() not in formats:
-        raise ValueError(f"the output must be a .wav or .flac file, but got {path}")
-    container, subtype = formats[path.suffix.lower()]
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with atomic_path(path) as scratch:
-        scratch.touch()  # raises the system's own error, where libsndfile says only "System error"
-        try:
-            with soundfile.SoundFile(scratch, "w", sample_rate, 1, subtype, format=container) as file:
-                yield (writer := Writer(file, path))
-                if writer.comment and container != "FLAC":
-                    file.comment = writer.comment
-            if writer.comment and container == "FLAC":
-                _add_flac_comment(scratch, writer.comment)
-            with _open(scratch) as written:
-                whole = written.frames == frames or not frames
-        except (soundfile.LibsndfileError, AssertionError):  # soundfile asserts on a short write
-            whole = False
-        if not whole:
-            raise OSError(errno.ENOSPC, "could not write the whole file: is the disk full?", str(path))
-
-
-def _add_flac_comment(path: Path, comment: str) -> None:
-    """FLAC takes its tags only before its samples, so the file is written again."""
-    with TemporaryFile(dir=path.parent) as spare:
-        with path.open("rb") as original:
-            shutil.copyfileobj(original, spare)
-        spare.seek(0)
-        with (
-            soundfile.SoundFile(spare) as old,
-            soundfile.SoundFile(path, "w", old.samplerate, 1, old.subtype, format="FLAC") as new,
-        ):
-            new.comment = comment
-            for block in old.blocks(PIECE, dtype="int32"):
-                new.write(block)
-
-
-def write_audio(path: Path, samples: Tensor, sample_rate: int) -> None:
-    """A whole mono file, as `writing` makes it."""
-    with writing(path, sample_rate, len(samples)) as writer:
-        writer.write(samples)
-
-
-@contextmanager
-def _decoding(name: object) -> Iterator[None]:
-    try:
-        yield
-    except soundfile.LibsndfileError as error:
-        raise ValueError(f"{name} is damaged, truncated or not audio: {error.error_string}") from error
-
-
-def _open(path: Path) -> soundfile.SoundFile:
+def open_sound(path: Path) -> Iterator[soundfile.SoundFile]:
+    """By its content, whatever its name."""
+    if path.exists() and not (path.is_file() or path.is_dir()):
+        raise ValueError(f"{path} is not a regular file")
     with path.open("rb") as raw:
-        if not path.is_file():
-            raise ValueError(f"{path} is not a regular file")
-        if not raw.read(1):
+        if not path.stat().st_size:
             raise ValueError(f"{path} is empty")
-    with _decoding(path):
-        return _Sequential(os.fsencode(path) if os.name == "posix" else path)
-
-
-def _read(file: soundfile.SoundFile, frames: int) -> np.ndarray:
-    with _decoding(os.fsdecode(file.name)):
-        return file.read(frames, "float32", always_2d=True)
-
-
-def _length(file: soundfile.SoundFile, path: Path) -> int:
-    for claimed, present in (map(int, sizes) for sizes in _SHORTFALL.findall(file.extra_info)):
-        streamed = claimed >= STREAMED_SIZE and file.format in ("WAV", "WAVEX")
-        if present + 8 < claimed and not streamed:
-            raise ValueError(f"{path} is truncated: its header gives {claimed} bytes, but {present} are there")
-    if file.frames < UNKNOWN_LENGTH:
-        return file.frames
-    with _open(path) as counted:
-        return sum(iter(lambda: len(_read(counted, PIECE)), 0))
+        try:
+            with _Sequential(os.dup(raw.fileno())) as file:
+                yield file
+        except soundfile.LibsndfileError as error:
+            if error.code == UNRECOGNISED:
+                raise ValueError(
+                    f"{path} is not audio in a format that can be read: convert M4A, video or raw samples to WAV or FLAC"
+                ) from error
+            raise ValueError(f"{path} is damaged or truncated: {error.error_string}") from error

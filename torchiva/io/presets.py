@@ -12,6 +12,7 @@ class Description(NamedTuple):
     positions: Any
     channels: list[int] | None = None
     channel_count: int | None = None
+    front: tuple[float, float, float] | None = None
 
 
 def _board(millimetres: list[tuple[float, float]], first: int = 0, channel_count: int | None = None) -> Description:
@@ -19,7 +20,12 @@ def _board(millimetres: list[tuple[float, float]], first: int = 0, channel_count
     return Description([(x / 1000, y / 1000) for x, y in millimetres], channels, channel_count)
 
 
-# From the configurations of ODAS (introlab/odas), kkumatani/distant_speech_recognition and Audio-WestlakeU/NBSS.
+_CENTRED_HEXAGON = [
+    (0.0, 0.0),
+    *((42.5 * math.cos(k * math.pi / 3), 42.5 * math.sin(k * math.pi / 3)) for k in range(6)),
+]
+
+# docs/arrays.md names the source of each.
 # fmt: off
 PRESETS = {
     "respeaker-usb": _board([(-32, 0), (0, -32), (32, 0), (0, 32)], first=1, channel_count=6),
@@ -32,10 +38,15 @@ PRESETS = {
         (35.908, 13.323), (32.805, -19.767), (4.999, -37.972), (-26.571, -27.584),
     ]),
     "uma-8": _board([(0, 0), (0, 43), (37, 21), (37, -21), (0, -43), (-37, -21), (-37, 21)], channel_count=8),
-    "playstation-eye": _board([(0, -30), (0, 10), (0, -10), (0, 30)]),
+    "playstation-eye": _board([(0, -30), (0, 10), (0, -10), (0, 30)])._replace(front=(1, 0, 0)),
     "kinect": _board([(-113, 0), (36, 0), (76, 0), (113, 0)]),
-    "libricss": _board(
-        [(0, 0), *((42.5 * math.cos(k * math.pi / 3), 42.5 * math.sin(k * math.pi / 3)) for k in range(6))]
-    ),
+    "libricss": _board(_CENTRED_HEXAGON),
+    "notsofar": _board(_CENTRED_HEXAGON),
+    "respeaker-xvf3800": _board([(33, -33), (33, 33), (-33, 33), (-33, -33)], first=2, channel_count=6),
+    "chime-tablet": _board([(x, y) for y in (95, -95) for x in (-100, 0, 100)]),
+    "uma-16": _board([
+        (21, -63), (63, -63), (21, -21), (63, -21), (21, 21), (63, 21), (21, 63), (63, 63),
+        (-63, 63), (-21, 63), (-63, 21), (-21, 21), (-63, -21), (-21, -21), (-63, -63), (-21, -63),
+    ]),
 }
 # fmt: on

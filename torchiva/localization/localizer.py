@@ -3,40 +3,56 @@
 from __future__ import annotations
 
 from os import PathLike
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
-from torchiva.core.checks import Lengths, full_precision
-from torchiva.extraction.passes import Refinement
+from torchiva.core.checks import Lengths, check_sample_rate, check_size
+from torchiva.core.spans import Audio
+from torchiva.core.stft import mask_stft
 from torchiva.geometry.array import MicArray
-from torchiva.geometry.inputs import flatten_waveform
-from torchiva.localization.peaks import MAX_SOURCES, check_source_count, peaks
-from torchiva.localization.srp import SRPPHAT
-from torchiva.networks.mask import MaskNetwork
-from torchiva.weights import load_network
+from torchiva.geometry.azimuths import azimuth_grid
+from torchiva.geometry.inputs import check_array, flatten_waveform
+from torchiva.geometry.steering import angle_between, angles_of, unit_vector
+from torchiva.localization.detections import Listener, Localizing, detect_throughout, map_throughout
+from torchiva.localization.peaks import check_source_count
+from torchiva.localization.talkers import Talker, find_talkers
+from torchiva.localization.tracks import TALKER
+from torchiva.networks.localizer import bump
+from torchiva.networks.phase_map import PhaseMapCNN
+from torchiva.weights import localizer_network, save_network
 
 RESOLUTION = 2.0  # degrees
-SPARE_CANDIDATES = 2
-CONFIRMED = 0.9  # the presence from which a candidate counts. Most candidates are false, so this is strict.
-SAME_TALKER = 0.6  # the correlation of two candidates' speech, from which the weaker is an echo of the other
+SPREAD = 3.5  # degrees of azimuth over which a point of the grid is shared out
+NOBODY = 1e-4  # the probability that is spread evenly, and so rules frames without speech
 
 
 class Talkers(NamedTuple):
-    """`azimuth` (..., talker) in degrees, the clearest first, and the probability `presence` that each is one."""
+    """Each is (..., talker), the clearest first. Items of a batch that have fewer talkers are filled with NaN.
+
+    Attributes:
+        azimuth: In degrees. For somebody who walks, it is the mean.
+        presence: The probability that this is a person.
+        elevation: In degrees. A plane cannot tell above from below, and a line gives 0.
+        seconds: How long they speak.
+    """
 
     azimuth: Tensor
     presence: Tensor
+    elevation: Tensor
+    seconds: Tensor
 
 
 class Localizer(nn.Module):
-    """SRP-PHAT proposes directions, and the pilot network keeps those from which a different talker speaks.
+    """A network says where there is speech in each frame, and its peaks are joined into one track for each person.
 
-    A line cannot tell front from back, so it reports the half circle anticlockwise from its axis.
+    A line cannot tell front from back, so it reports the half circle anticlockwise from its axis. Directions and the
+    posterior are differentiable. A recording may have any length.
 
     Args:
-        weights: Those of `Extractor`.
+        weights: A file from `torchiva-train directions` or `save`, or a network. That of a phase-map CNN fits too.
 
     Attributes:
         azimuths: (direction,), the posterior's directions in degrees.
@@ -44,49 +60,94 @@ class Localizer(nn.Module):
     """
 
     def __init__(
-        self, array: MicArray, sample_rate: int = 16000, weights: str | PathLike[str] | MaskNetwork | None = None
+        self, array: MicArray, sample_rate: int = 16000, weights: str | PathLike[str] | Localizing | None = None
     ) -> None:
         super().__init__()
-        self.srp = SRPPHAT(array, sample_rate, resolution=RESOLUTION)
-        self.network = weights if isinstance(weights, MaskNetwork) else load_network(weights)
-        self.azimuths, self.stft = self.srp.azimuths, self.srp.stft
+        self.array, self.sample_rate = check_array(array), check_sample_rate(sample_rate)
+        check_size(len(array), self.sample_rate, subject="localization")
+        self.network = localizer_network(weights)
+        if isinstance(self.network, PhaseMapCNN):
+            self.network.require(array, sample_rate)
+        self.azimuths, self.stft = azimuth_grid(array, RESOLUTION), mask_stft(self.sample_rate)
+        self.register_load_state_dict_pre_hook(_upgrade_format_1)
 
     def forward(self, waveform: Tensor, lengths: Lengths = None) -> Tensor:
         """The posterior (..., direction, frame) of `waveform` (..., channel, time). Each frame sums to 1."""
-        return self.srp(waveform, lengths)
+        weights = self.speech(waveform, lengths).square() + NOBODY / len(self.azimuths)
+        return weights / weights.sum(-2, keepdim=True)
+
+    def speech(self, waveform: Tensor, lengths: Lengths = None) -> Tensor:
+        """The probability (..., direction, frame) that somebody speaks from each of `azimuths`, at any elevation."""
+        frames, items = self.stft.frame_count(max(1, waveform.shape[-1])), self._items(waveform, lengths)
+        maps = [self.speech_in(audio)[:, :frames] for audio in items]
+        speech = torch.stack([pad(part, (0, frames - part.shape[1])) for part in maps])
+        return speech.reshape(waveform.shape[:-2] + speech.shape[1:])
 
     def locate(self, waveform: Tensor, n_sources: int | None = None, lengths: Lengths = None) -> Tensor:
         """The azimuths (..., talker) in degrees, the clearest first.
 
-        Without `n_sources` the talkers are counted, up to 6. Items of a batch that have fewer are filled with NaN.
+        Without `n_sources` the talkers are counted, up to 12. Items of a batch that have fewer are filled with NaN.
         """
-        return self.analyze(waveform, n_sources, lengths).azimuth
+        with torch.no_grad():
+            return self.analyze(waveform, n_sources, lengths).azimuth
 
-    @torch.no_grad()
     def analyze(self, waveform: Tensor, n_sources: int | None = None, lengths: Lengths = None) -> Talkers:
-        """As `locate`, with each talker's presence."""
-        count = MAX_SOURCES if n_sources is None else check_source_count(n_sources) + SPARE_CANDIDATES
-        flat, ends = flatten_waveform(waveform, self.srp.array, lengths)
-        flat = flat if flat.shape[-1] else nn.functional.pad(flat, (0, 1))
-        candidates = peaks(self.srp.votes(flat, ends), self.azimuths, count)
-        presence = self._verify(flat, ends, candidates)
-        confirmed = presence >= CONFIRMED
-        order = (~confirmed).int().argsort(stable=True)[:, : n_sources or int(confirmed.sum(1).max())]
-        azimuth = candidates % 360 if n_sources else (candidates % 360).where(confirmed, torch.nan)
-        return Talkers(
-            *(part.gather(1, order).reshape(waveform.shape[:-2] + order.shape[1:]) for part in (azimuth, presence))
+        """As `locate`, with each talker's presence, elevation and talk time, and with gradients."""
+        found = [self.talkers(audio, n_sources) for audio in self._items(waveform, lengths)]
+        most = max(map(len, found))
+        table = waveform.new_full(
+            (len(found), most, len(Talkers._fields)), torch.nan, dtype=torch.result_type(waveform, torch.ones(1))
         )
+        for row, talkers in zip(range(len(found)), found, strict=True):
+            for column, talker in enumerate(talkers):
+                (azimuth, elevation), rest = talker.angles, table.new_tensor([talker.presence, talker.seconds])
+                table[row, column] = torch.stack([azimuth, rest[0], elevation, rest[1]])
+        return Talkers(*table.reshape(*waveform.shape[:-2], most, len(Talkers._fields)).unbind(-1))
 
-    def _verify(self, flat: Tensor, ends: Tensor | None, candidates: Tensor) -> Tensor:
-        """The presence (batch, candidate) of a talker whom no earlier candidate explains."""
-        recording = Refinement(flat, self.srp.array.centred(flat), self.srp.sample_rate, ends)
-        found: list[tuple[Tensor, Tensor]] = []
-        for azimuth in candidates.T:
-            *_, last = recording.passes(self.network, azimuth, torch.zeros_like(azimuth))
-            with full_precision(flat):
-                speech = nn.functional.normalize(last.pilot / recording.scale, dim=1)
-                presence = last.presence.sigmoid() * recording.audible
-                for earlier, its_presence in found:
-                    presence = presence * ((its_presence < CONFIRMED) | ((speech * earlier).sum(1) < SAME_TALKER))
-            found.append((speech, presence))
-        return torch.stack([presence for _, presence in found], 1)
+    def talkers(
+        self, audio: Audio, n_sources: int | None = None, least: float = TALKER, listener: Listener | None = None
+    ) -> list[Talker]:
+        """The people in one recording, with their paths and activity.
+
+        Args:
+            least: The presence from which a source counts, without `n_sources`.
+            listener: Is told of each section that is read.
+        """
+        count = None if n_sources is None else check_source_count(n_sources)
+        detections = detect_throughout(self.network, audio, self.array, self.sample_rate, listener)
+        return find_talkers(detections, self.array.grid, count, least)
+
+    def speech_in(self, audio: Audio) -> Tensor:
+        """`speech` (direction, frame) for one recording."""
+        sections = map_throughout(self.network, audio, self.array, self.sample_rate)
+        return torch.cat([self._pooled(probability[0]) for probability, _ in sections]).T
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write the network as it is now, for `weights=` and `--weights`."""
+        save_network(self.network, path, "localizer" if isinstance(self.network, PhaseMapCNN) else "directions", {})
+
+    def _pooled(self, probability: Tensor) -> Tensor:
+        """From the grid's points to `azimuths`: the root of the sum of squares, so that one bump gives about its height."""
+        grid, azimuths = self.array.grid, self.azimuths.to(probability)
+        points = grid.points_like(probability)
+        gaps = angle_between(angles_of(grid.unit_vector(points))[0][:, None], azimuths)
+        shares = (-(gaps / SPREAD).square() / 2).exp()
+        ideal = bump(points, grid.slowness(unit_vector(azimuths, torch.full_like(azimuths, 15)))).square()
+        return ((probability.square() @ shares) / (ideal * shares.T).sum(1) + 1e-12).sqrt().clamp_max(1)
+
+    def _items(self, waveform: Tensor, lengths: Lengths) -> list[Audio]:
+        flat, ends = flatten_waveform(waveform, self.array, lengths)
+        if not len(flat):
+            raise ValueError(f"the batch is empty: got a waveform of shape {tuple(waveform.shape)}")
+        return [
+            Audio.of(item[:, :end])
+            for item, end in zip(flat, [None] * len(flat) if ends is None else ends.tolist(), strict=True)
+        ]
+
+
+def _upgrade_format_1(localizer: Localizer, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    """Such a state dict holds the extractor's network, which a localizer has no use for. It keeps its own."""
+    if f"{prefix}network.cells.weight" in state:
+        for name in [name for name in state if name.startswith(f"{prefix}network.")]:
+            del state[name]
+        state.update(localizer.network.state_dict(prefix=f"{prefix}network."))

@@ -5,25 +5,16 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from torchiva.geometry.array import MicArray
 from torchiva.geometry.steering import angle_between
 
 PEAK_GAP = 15.0  # degrees
-MAX_SOURCES = 6
+MAX_SOURCES = 12
 
 
 def check_source_count(count: int) -> int:
     if not 1 <= count <= MAX_SOURCES:
         raise ValueError(f"expected 1 to {MAX_SOURCES} sources, but got {count}")
     return count
-
-
-def azimuth_grid(array: MicArray, resolution: float) -> Tensor:
-    """(direction,) in degrees: the full circle or, for a line, the half anticlockwise from its axis."""
-    if not 0.1 <= resolution <= 90:
-        raise ValueError(f"expected a resolution of 0.1 to 90 degrees, but got {resolution}")
-    azimuths = torch.arange(0, 360, resolution, dtype=torch.float32)
-    return azimuths[azimuths <= 180] + array.axis_azimuth if array.is_line else azimuths
 
 
 def peaks(scores: Tensor, azimuths: Tensor, count: int) -> Tensor:

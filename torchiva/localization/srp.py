@@ -5,19 +5,23 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
-from torchiva.core.checks import Lengths, check_sample_rate, full_precision, inside
+from torchiva.channels.repair import repair
+from torchiva.core.checks import Lengths, check_sample_rate, inside
 from torchiva.core.constants import constant
-from torchiva.core.stft import STFT
+from torchiva.core.precision import full_precision
+from torchiva.core.stft import STFT, mask_stft
 from torchiva.geometry.array import MicArray
+from torchiva.geometry.azimuths import azimuth_grid
 from torchiva.geometry.inputs import check_array, flatten_waveform
 from torchiva.geometry.steering import angle_between, steering_vectors, unit_vector
-from torchiva.localization.peaks import azimuth_grid, check_source_count, peaks
+from torchiva.localization.peaks import check_source_count, peaks
 from torchiva.primitives import covariance, power, to_planes
 
 BAND = (300.0, 7000.0)  # hertz
 ELEVATIONS = (0.0, 20.0, 35.0, 50.0, 65.0)  # searched unless the array is a line
 SHARPNESS = 12.0  # of the posterior, on responses scaled to a range of 1
 SEARCH = 20  # degrees on each side that `refine_azimuth` covers
+REFINING_STRIDE = 3  # it reads one bin in so many
 
 
 class SRPPHAT(nn.Module):
@@ -63,6 +67,8 @@ class SRPPHAT(nn.Module):
     def _response(self, waveform: Tensor, lengths: Lengths) -> tuple[Tensor, Tensor]:
         """Mean coherence (batch, direction, frame) at the best elevation, and which frames (batch, 1, frame) count."""
         flat, ends = flatten_waveform(waveform, self.array, lengths)
+        if flat.numel():
+            flat = repair(flat, self.array.centred(flat), self.sample_rate, ends).waveform
         with full_precision(flat):
             phases, frequencies = phase_transform(self.stft(flat), self.stft, self.sample_rate)
             steering = _steering(self.array, self.azimuths.to(flat)[None], flat.new_zeros(1), frequencies)
@@ -72,23 +78,29 @@ class SRPPHAT(nn.Module):
         return response, inside(self.stft.frame_count(ends), response.shape[-1])[:, None]
 
 
-def phase_transform(spectrogram: Tensor, stft: STFT, sample_rate: int) -> tuple[Tensor, Tensor]:
+def phase_transform(spectrogram: Tensor, stft: STFT, sample_rate: int, stride: int = 1) -> tuple[Tensor, Tensor]:
     """The speech band of (batch, mic, freq, frame) at unit magnitude, as planes, and its frequencies."""
-    band = speech_band(stft, sample_rate)
+    band = speech_band(stft, sample_rate, stride)
     planes = to_planes(spectrogram[:, :, band]).unflatten(2, (2, -1))
     phases = planes * (planes.square().sum(2, keepdim=True) + 1e-24).rsqrt()
     return phases.flatten(2, 3), stft.frequencies(sample_rate, phases)[band]
 
 
-def speech_band(stft: STFT, sample_rate: int) -> slice:
+def speech_band(stft: STFT, sample_rate: int, stride: int) -> slice:
     low, high = (round(min(edge, 0.47 * sample_rate) * stft.n_fft / sample_rate) for edge in BAND)
-    return slice(low, high)
+    return slice(low, high, stride)
 
 
 def refine_azimuth(
-    array: MicArray, phases: Tensor, frequencies: Tensor, weights: Tensor, azimuth: Tensor, elevation: Tensor
+    array: MicArray, x: Tensor, sample_rate: int, weights: Tensor, azimuth: Tensor, elevation: Tensor
 ) -> Tensor:
-    """The azimuth (batch,) near `azimuth` from which the cells with high `weights` (batch, freq, frame) come."""
+    """The azimuth (batch,) near `azimuth` from which the cells with high `weights` (batch, freq, frame) come.
+
+    `x` is (batch, mic, freq, frame), on the networks' frames.
+    """
+    stft = mask_stft(sample_rate)
+    band = speech_band(stft, sample_rate, REFINING_STRIDE)
+    (phases, frequencies), weights = phase_transform(x, stft, sample_rate, REFINING_STRIDE), weights[:, band]
     offsets = torch.arange(-SEARCH, SEARCH + 1, dtype=azimuth.dtype, device=azimuth.device)
     steering = _steering(array, azimuth[:, None] + offsets, elevation, frequencies)
     field = covariance(phases, weights[:, None])[0]

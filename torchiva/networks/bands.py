@@ -1,4 +1,4 @@
-"""The time-frequency grid on which the pilot network works. It is the same at every sample rate."""
+"""The time-frequency grid on which the mask network works. It is the same at every sample rate."""
 
 from __future__ import annotations
 
@@ -6,19 +6,11 @@ import torch
 from torch import Tensor
 
 from torchiva.core.constants import kept
-from torchiva.core.stft import STFT
 
-HOP_SECONDS = 0.032
 # (bands, bins in each): single bins up to 750 Hz, where harmonics tell voices apart, then widening up to 8 kHz.
 LAYOUT = ((48, 1), (32, 2), (20, 4), (16, 8), (12, 16))
 WIDTHS = tuple(width for count, width in LAYOUT for _ in range(count))
 BANDS, BINS = len(WIDTHS), sum(WIDTHS)
-
-
-def mask_stft(sample_rate: int) -> STFT:
-    """Frames of about 64 ms. The hop is a multiple of 32 samples, which keeps the transform quick."""
-    hop = 32 * round(HOP_SECONDS * sample_rate / 32)
-    return STFT(2 * hop, hop)
 
 
 @kept
@@ -36,6 +28,11 @@ def fit_bins(planes: Tensor) -> Tensor:
     return torch.cat([planes, planes.new_zeros(len(planes), BINS - planes.shape[1], *planes.shape[2:])], 1)
 
 
+def scaled_log(value: Tensor, slope: float, shift: float) -> Tensor:
+    """How a positive quantity is brought into a network's working range."""
+    return slope * value.log() + shift
+
+
 def band_mean(values: Tensor) -> Tensor:
     """(batch, BINS, ...) to (batch, BANDS, ...)."""
     parts = values.split([count * width for count, width in LAYOUT], 1)
@@ -43,7 +40,7 @@ def band_mean(values: Tensor) -> Tensor:
 
 
 def spread_over_bins(values: Tensor, bins: int, oversampling: int = 1) -> Tensor:
-    """(..., BANDS, frame) to (..., bins, frame), for a transform `oversampling` times as long as the pilot's.
+    """(..., BANDS, frame) to (..., bins, frame), for a transform `oversampling` times as long as the mask's.
 
     Bins above 8 kHz follow the mean of the bands from 5 to 8 kHz.
     """

@@ -1,4 +1,8 @@
-"""What the pilot network sees. No feature is tied to a geometry, a channel order, a level or a sample rate."""
+"""What the mask network sees. No feature is tied to a geometry, a channel order, a level or a sample rate.
+
+`x` is a cell's vector of microphones, `a` a steering vector, and `W` a whitening. Powers are summed over each band
+before any ratio is taken. Each feature is then shifted and scaled to lie about -2 to 2. Weights depend on those numbers.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +13,7 @@ from torch import Tensor
 
 from torchiva.core.constants import constant
 from torchiva.geometry.steering import diffuse_coherence, steering_vectors, unit_vector
-from torchiva.networks.bands import BANDS, BINS, WIDTHS, band_mean, band_of_bin, fit_bins
+from torchiva.networks.bands import BANDS, BINS, WIDTHS, band_mean, band_of_bin, fit_bins, scaled_log
 from torchiva.networks.timeline import Timeline
 from torchiva.primitives import covariance, identity, load_diagonal, norm, power, whitening
 
@@ -21,20 +25,34 @@ PROBES = (
 CELL_FEATURES = 2 * len(PROBES) + 6
 BAND_FEATURES = 2 * len(PROBES) + 1
 FEEDBACK_FEATURES = 7
+
 FLOOR = 1e-7  # of the recording's mean power
+DIFFUSE_LOADING, RECORDED_LOADING, CLASS_LOADING = 5e-3, 1e-3, 1e-5  # of the covariances that whiten
+LEAST_SHARE = 1e-3  # of a band's cells that either class is taken to hold
+COHERENCES = (0.005, 0.99)  # the range into which 0 to 1 is squeezed, to keep the logit finite
+BEAM_MARGIN, BEAM_FLOOR = 1e-3, 1e-4  # do the same for the log of what a beam leaves
+# (slope, shift) of each logarithm
+LEVEL, RELATIVE_LEVEL, COUNT, BEAM_RESIDUE = (0.25, 1), (0.5, 1), (1, -1.4), (0.4, 1)
+OUTPUT_SHARE, OUTPUT_LEVEL, LOGIT_SLOPE = (0.4, 0.5), (0.3, 1), 0.6
 
 
-class View(NamedTuple):
-    """The probes after whitening: `white` (batch, BINS, mic, mic), `filters` (batch, BINS, probe, mic) that give
-    each probe's share of the whitened power, and its `likeness` (batch, probe, band, 1) to the first."""
+class Probes(NamedTuple):
+    """The probes after whitening.
 
-    white: Tensor
+    Attributes:
+        whitening: W (batch, BINS, mic, mic).
+        filters: (batch, BINS, probe, mic), which give `(W a)^H W x / |W a|`.
+        likeness: (batch, probe, band, 1), the squared cosine between each probe's `W a` and the first one's.
+    """
+
+    whitening: Tensor
     filters: Tensor
     likeness: Tensor
 
     @classmethod
-    def of(cls, steering: Tensor, field: Tensor, loading: Tensor) -> View:
-        white = whitening(load_diagonal(field, loading, FLOOR))
+    def of(cls, steering: Tensor, noise: Tensor, loading: Tensor) -> Probes:
+        """For a `noise` covariance (batch, BINS, mic, mic)."""
+        white = whitening(load_diagonal(noise, loading, FLOOR))
         probes = steering @ white.mT
         probes = probes * norm(probes, 1).reciprocal()
         likeness = torch.view_as_real(probes @ probes[..., :1, :].mH).square().sum(-1)
@@ -42,10 +60,10 @@ class View(NamedTuple):
 
 
 class Aim(NamedTuple):
-    """The part of the features that no signal changes: `steering` (batch, BINS, probe, mic), and its `diffuse` view."""
+    """What no signal changes: `steering` (batch, BINS, probe, mic), and those probes whitened by a `diffuse` field."""
 
     steering: Tensor
-    diffuse: View
+    diffuse: Probes
 
     @classmethod
     def of(cls, positions: Tensor, usable: Tensor, azimuth: Tensor, elevation: Tensor, bin_hertz: float) -> Aim:
@@ -55,11 +73,12 @@ class Aim(NamedTuple):
         directions = unit_vector(azimuth[:, None] + offsets[:, 0], elevation[:, None] + offsets[:, 1])
         steering = steering_vectors(positions, directions, frequencies) * kept[:, None, None]
         diffuse = diffuse_coherence(positions, frequencies) * kept[:, None, :, None] * kept[:, None, None, :]
-        return cls(steering, View.of(steering, diffuse.to(steering.dtype), 5e-3 / kept.sum(-1)[:, None, None]))
+        loading = DIFFUSE_LOADING / kept.sum(-1)[:, None, None]
+        return cls(steering, Probes.of(steering, diffuse.to(steering.dtype), loading))
 
 
 class Features:
-    """A clip, or a block of a stream, on the pilot's grid.
+    """A clip, or a block of a stream, on the mask network's grid.
 
     Args:
         planes: (batch, freq, 2 * mic, frame), with unit mean power in each usable channel and zeros in the others.
@@ -69,7 +88,7 @@ class Features:
     def __init__(self, planes: Tensor, usable: Tensor, timeline: Timeline) -> None:
         self.planes, self.timeline, self.bands = fit_bins(planes), timeline, band_of_bin(planes)
         self.count = usable.sum(-1).to(planes.dtype)[:, None, None, None]
-        self.chance = 0.6 * (self.count - 1).clamp_min(1).log()
+        self.chance = LOGIT_SLOPE * (self.count - 1).clamp_min(1).log()
         mean = band_mean(self.planes.square().sum(2))[:, None]
         self.level, self.total = mean / self.count + FLOOR, mean * constant(mean, WIDTHS)[:, None] + FLOOR
         self.mean_level = timeline.attend(self.level)
@@ -77,42 +96,60 @@ class Features:
     def towards(self, aim: Aim) -> tuple[Tensor, Tensor]:
         """Features (batch, CELL_FEATURES, band, frame) and (batch, BAND_FEATURES, band, 1).
 
-        Each probe's coherence is taken twice: after whitening by a diffuse field, which sharpens a small array's
-        beam, and after whitening by the recording, which takes out other talkers. The band features say how well
-        the array can tell each probe from the target at all.
+        | Of each cell | Formula |
+        |---|---|
+        | Level, and level over the band's mean | `|x|^2 / mics` |
+        | Each probe's coherence | `|(W a)^H W x|^2 / (|W a|^2 |W x|^2)` |
+        | Whitened power, less its mean over time | `log |W x|^2 / |x|^2` |
+        | The share in a delay-and-sum beam, and the rest | `|a^H x|^2 / (mics |x|^2)` |
+
+        The middle two are taken twice: with the W of a diffuse field, which sharpens a small array's beam, and with
+        that of the recording, which takes out other talkers. The band features are the number of microphones and each
+        probe's likeness to the first, which say how well the array can tell directions apart at all.
         """
         (recorded,) = self._covariances(self.timeline.attention)
-        cells = [0.25 * self.level.log() + 1, 0.5 * (self.level / self.mean_level).log() + 1]
-        per_band = [self.count.log().expand(-1, -1, BANDS, -1) - 1.4]
-        for view in (aim.diffuse, View.of(aim.steering, recorded, 1e-3 / self.count[..., 0])):
-            total = self._total_power(view.white)
-            logarithm = (total / self.level).log()
-            cells += [self._logit(self._power(view.filters) / total), logarithm - self._mean(logarithm)]
-            per_band.append(self._logit(view.likeness))
+        cells = [scaled_log(self.level, *LEVEL), scaled_log(self.level / self.mean_level, *RELATIVE_LEVEL)]
+        per_band = [scaled_log(self.count, *COUNT).expand(-1, -1, BANDS, -1)]
+        for probes in (aim.diffuse, Probes.of(aim.steering, recorded, RECORDED_LOADING / self.count[..., 0])):
+            total = self._total_power(probes.whitening)
+            whitened = (total / self.level).log()
+            cells += [self._logit(self._power(probes.filters) / total), whitened - self._mean(whitened)]
+            per_band.append(self._logit(probes.likeness))
         beam = self._power(aim.steering[..., :1, :].conj()) / self.count / self.total
-        cells += [self._logit(beam), 0.4 * (1.001 - beam).clamp_min(1e-4).log() + 1]
+        cells += [self._logit(beam), scaled_log((1 + BEAM_MARGIN - beam).clamp_min(BEAM_FLOOR), *BEAM_RESIDUE)]
         return torch.cat(cells, 1), torch.cat(per_band, 1)
 
-    def feedback(self, output: Tensor, pilot: Tensor, mixture: Tensor) -> Tensor:
+    def feedback(self, output: Tensor, estimate: Tensor, mixture: Tensor) -> Tensor:
         """Features (batch, FEEDBACK_FEATURES, band, frame) of the last pass, from spectrograms (batch, freq, frame).
 
-        They hold the powers of its output and of the remainder, and how much better each cell fits the full-rank
-        spatial covariance of the cells that its pilot kept than that of the others.
+        | Of each cell | Formula |
+        |---|---|
+        | The powers of the output and of the remainder | each over the mixture's, and over the band's mean |
+        | The mask m that the estimate amounts to | `|s|^2 / (|s|^2 + |mixture - s|^2)` |
+        | The misfit to the other sounds, over that to the target | `log x^H B^-1 x / x^H A^-1 x` |
+        | The log odds of the target, for each microphone | that, plus `log(det B / det A) / mics` |
+
+        A and B are the spatial covariances under the weights `m^2` and `(1 - m)^2`, as in a complex angular central
+        Gaussian mixture (Ito, Araki and Nakatani, 2016).
         """
-        parts = torch.stack([part[:, :BINS] for part in (output, mixture - output, pilot, mixture - pilot, mixture)], 2)
+        signals = output, mixture - output, estimate, mixture - estimate, mixture
+        parts = torch.stack([signal[:, :BINS] for signal in signals], 2)
         powers = band_mean(fit_bins(parts.real.square() + parts.imag.square())).transpose(1, 2) + FLOOR
-        outputs, guess, rest, whole = powers.split([2, 1, 1, 1], 1)
-        share = guess / (guess + rest)
-        shares = torch.cat([share, 1 - share], 1).square()
-        totals = (self._mean(shares) + 1e-3).index_select(2, self.bands).movedim(1, 0)[..., None]
-        fields = self._covariances(shares * self.timeline.attention) * totals.reciprocal()
-        loading = 1e-5 * fields.diagonal(dim1=-2, dim2=-1).real.sum((0, -1))[..., None, None] + FLOOR
-        target, other = whitening(fields + loading * identity(fields))
+        outputs, kept, dropped, whole = powers.split([2, 1, 1, 1], 1)
+        mask = kept / (kept + dropped)
+        target, other = self._class_whitenings(torch.cat([mask, 1 - mask], 1).square())
         misfit = (self._total_power(other) / self._total_power(target)).log()
-        volume = (target.diagonal(dim1=-2, dim2=-1).real / other.diagonal(dim1=-2, dim2=-1).real).log().sum(-1)
-        odds = misfit + 2 * band_mean(volume)[:, None, :, None] / self.count
-        relative = 0.4 * (outputs / whole).log() + 0.5, 0.3 * (outputs / self.mean_level).log() + 1
-        return torch.cat([*relative, 2 * share - 1, misfit, odds], 1)
+        half_log_volumes = (target.diagonal(dim1=-2, dim2=-1).real / other.diagonal(dim1=-2, dim2=-1).real).log()
+        odds = misfit + 2 * band_mean(half_log_volumes.sum(-1))[:, None, :, None] / self.count
+        levels = scaled_log(outputs / whole, *OUTPUT_SHARE), scaled_log(outputs / self.mean_level, *OUTPUT_LEVEL)
+        return torch.cat([*levels, 2 * mask - 1, misfit, odds], 1)
+
+    def _class_whitenings(self, weights: Tensor) -> Tensor:
+        """(class, batch, BINS, mic, mic), for the cells that `weights` (batch, class, band, frame) pick."""
+        shares = (self._mean(weights) + LEAST_SHARE).index_select(2, self.bands)
+        classes = self._covariances(weights * self.timeline.attention) * shares.movedim(1, 0)[..., None].reciprocal()
+        traces = classes.diagonal(dim1=-2, dim2=-1).real.sum((0, -1))[..., None, None]
+        return whitening(classes + (CLASS_LOADING * traces + FLOOR) * identity(classes))
 
     def _covariances(self, weights: Tensor) -> Tensor:
         """(source, batch, BINS, mic, mic). Each cell is at unit power, so loud frames lead without owning them."""
@@ -129,4 +166,5 @@ class Features:
 
     def _logit(self, coherence: Tensor) -> Tensor:
         """Stretch both ends of [0, 1], with chance near 0 for any number of microphones."""
-        return self.chance.add((coherence * 0.985 + 0.005).logit(), alpha=0.6)
+        low, high = COHERENCES
+        return self.chance.add((coherence * (high - low) + low).logit(), alpha=LOGIT_SLOPE)

@@ -1,4 +1,4 @@
-"""The pilot network: a small U-Net over frequency bands, dilated in time, that is run once in each pass.
+"""The mask network: a small U-Net over frequency bands, dilated in time, that is run once in each pass.
 
 Hidden tensors are (batch, band, frame, channel), the order in which convolutions run fastest.
 """
@@ -15,6 +15,9 @@ from torchiva.networks.features import BAND_FEATURES, CELL_FEATURES, FEEDBACK_FE
 from torchiva.networks.timeline import Timeline
 
 STRIDES = (4, 4, 8)  # 128 bands to 32, to 8, to 1
+PLACE_FEATURES = 8  # cosines that tell the bands apart
+MEMORY = 0.5  # how much of the last pass's hidden layers a pass takes over
+MAX_CONFIDENCE, MAX_STEP, MAX_PRIOR = 2.0, 2.0, 6.0  # natural logarithms
 
 
 class Conv(nn.Conv2d):
@@ -42,24 +45,31 @@ class Prediction(NamedTuple):
     """What one run of the network gives.
 
     Attributes:
-        gains: (batch, 2, band, frame), for the last output and the remainder, whose sum is the pilot.
+        masks: (batch, 2, band, frame), from 0 to 1, for the last output and for the remainder.
+        step: (batch, band, frame), how far the filters' goal goes from the last output towards the masked estimate.
         confidence: (batch, band, frame), a log weight for each cell.
-        presence: (batch,), a logit.
+        speaking: (batch, frame), the logit that the target speaks.
         memory: For the next pass.
-        trust: In a stream, (batch, 3, band, 1), the log weights of the three guesses in `RunningFit.filters`.
+        priors: In a stream, (batch, 3, band, 1), the log weights of the three priors in `RunningFit.filters`.
     """
 
-    gains: Tensor
+    masks: Tensor
+    step: Tensor
     confidence: Tensor
-    presence: Tensor
+    speaking: Tensor
     memory: list[Tensor]
-    trust: Tensor | None
+    priors: Tensor | None
 
+    def estimates(self, output: Tensor, mixture: Tensor) -> tuple[Tensor, Tensor]:
+        """The masked estimate of the target, and the goal that the filters are fitted to: (batch, freq, frame) each.
 
-def blend(gains: Tensor, output: Tensor, mixture: Tensor) -> Tensor:
-    """The pilot (batch, freq, frame) that a prediction's `gains` make of the last output and the remainder."""
-    keep, restore = spread_over_bins(gains, output.shape[1]).unbind(1)
-    return output * keep + (mixture - output) * restore
+        A filter follows only the part of a change that is common to many frames. So where the network is sure of an
+        error, as in a pause, the goal overshoots the estimate, and fewer passes are needed.
+        """
+        gains = torch.cat([self.masks, self.step[:, None]], 1)
+        keep, restore, step = spread_over_bins(gains, output.shape[1]).unbind(1)
+        change = output * (keep - 1) + (mixture - output) * restore
+        return output + change, output + change * step
 
 
 class MaskNetwork(nn.Module):
@@ -68,15 +78,18 @@ class MaskNetwork(nn.Module):
     Args:
         widths: Channels at 128, 32, 8 and 1 bands.
         passes: How many times the network and the separator take turns over a clip. In a stream, once a block.
-        live: Whether it is for streams, and so also predicts `trust`.
+        live: Whether it is for streams, and so also weighs the priors.
+        direct: Whether it was trained towards the direct sound, and not the talker as the microphone hears them.
     """
 
-    def __init__(self, widths: tuple[int, ...] = (32, 48, 64, 96), passes: int = 3, live: bool = False) -> None:
+    def __init__(
+        self, widths: tuple[int, ...] = (32, 48, 64, 96), passes: int = 3, live: bool = False, direct: bool = False
+    ) -> None:
         super().__init__()
-        self.widths, self.passes = tuple(widths), passes
+        self.widths, self.passes, self.direct = tuple(widths), passes, direct
         fine, middle, coarse, full = widths
         self.cells = nn.Linear(CELL_FEATURES, fine, bias=False)
-        self.per_band = nn.Sequential(nn.Linear(BAND_FEATURES + 8, fine), nn.ReLU(), nn.Linear(fine, fine))
+        self.per_band = nn.Sequential(nn.Linear(BAND_FEATURES + PLACE_FEATURES, fine), nn.ReLU(), nn.Linear(fine, fine))
         self.feedback = nn.Linear(FEEDBACK_FEATURES, fine, bias=False)
         steps = list(zip(widths, widths[1:], STRIDES, strict=False))
         self.down = nn.ModuleList(Conv(wide, deep, (stride, 1), (stride, 1)) for wide, deep, stride in steps)
@@ -86,41 +99,58 @@ class MaskNetwork(nn.Module):
         self.decoder = nn.ModuleList([Block(fine, 1), Block(middle, 2, pooled=True), Block(coarse, 4, pooled=True)])
         self.head = nn.Linear(fine, 3)
         self.presence = nn.Sequential(nn.Linear(full, 32), nn.ReLU(), nn.Linear(32, 1))
-        self.trust = nn.Linear(fine, 3) if live else None
+        self.step = nn.Linear(fine, 1)
+        self.priors = nn.Linear(fine, 3) if live else None
+        for parameter in self.step.parameters():
+            nn.init.zeros_(parameter)
+        self.register_load_state_dict_pre_hook(_upgrade_format_1)
 
     def embed(self, cells: Tensor, per_band: Tensor) -> Tensor:
         """The part of the input that all passes share, from `Features.towards`."""
         height = torch.linspace(0, torch.pi, BANDS, device=cells.device)[:, None]
-        place = (torch.arange(1, 9, device=cells.device)[:, None, None] * height).cos().expand(len(cells), -1, -1, -1)
+        orders = torch.arange(1, PLACE_FEATURES + 1, device=cells.device)[:, None, None]
+        place = (orders * height).cos().expand(len(cells), -1, -1, -1)
         return self.cells(self._input(cells)) + self.per_band(self._input(torch.cat([per_band, place], 1)))
 
     def forward(
         self, embedding: Tensor, timeline: Timeline, feedback: Tensor | None = None, memory: list[Tensor] | None = None
     ) -> Prediction:
         hidden = embedding if feedback is None else embedding + self.feedback(self._input(feedback))
-        levels = [hidden]
+        levels, dtype = [hidden], timeline.attention.dtype
         for depth, (down, block) in enumerate(zip(self.down, self.encoder, strict=True)):
             hidden = down(hidden.relu())
-            hidden = block(hidden if memory is None else hidden.add(memory[depth], alpha=0.5), timeline)
+            hidden = block(hidden if memory is None else hidden.add(memory[depth], alpha=MEMORY), timeline)
             levels.append(hidden)
         for block in self.bottom:
             hidden = block(hidden, timeline)
-        presence = timeline.peak(self.presence(hidden.relu()))
-        memory = []
+        speaking, memory = self.presence(hidden.relu()).flatten(1).to(dtype), []
         for depth in reversed(range(len(STRIDES))):
             memory.insert(0, hidden)
             rising = self.up[depth](hidden.relu()).unflatten(-1, (STRIDES[depth], -1)).transpose(2, 3)
             merged = levels[depth].unflatten(1, (-1, STRIDES[depth])) + rising
             hidden = self.decoder[depth](merged.flatten(1, 2), timeline)
-        outputs = self.head(hidden := hidden.relu()).to(timeline.attention.dtype)
-        trust = None
-        if self.trust is not None:
-            trust = 6 * (self.trust(hidden.mean(2, keepdim=True)).to(outputs.dtype) / 6).tanh().movedim(-1, 1)
-        confidence = 2 * timeline.masked(outputs[..., 2:])[..., 0].tanh()
-        return Prediction(outputs[..., :2].movedim(-1, 1).sigmoid(), confidence, presence, memory, trust)
+        hidden = hidden.relu()
+        weight, bias = torch.cat([self.head.weight, self.step.weight]), torch.cat([self.head.bias, self.step.bias])
+        outputs = nn.functional.linear(hidden, weight, bias).to(dtype)
+        confidence, step = timeline.masked(outputs[..., 2:]).tanh().unbind(-1)
+        priors = None
+        if self.priors is not None:
+            logs = self.priors(hidden.mean(2, keepdim=True)).to(dtype).movedim(-1, 1)
+            priors = MAX_PRIOR * (logs / MAX_PRIOR).tanh()
+        masks = outputs[..., :2].movedim(-1, 1).sigmoid()
+        return Prediction(masks, (MAX_STEP * step).exp(), MAX_CONFIDENCE * confidence, speaking, memory, priors)
 
     def settings(self) -> dict[str, Any]:
-        return {"widths": self.widths, "passes": self.passes, "live": self.trust is not None}
+        return {"widths": self.widths, "passes": self.passes, "live": self.priors is not None, "direct": self.direct}
 
     def _input(self, features: Tensor) -> Tensor:
         return features.to(self.head.weight.dtype).movedim(1, -1)
+
+
+def _upgrade_format_1(network: MaskNetwork, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    """Those weights have no `step`, which changes nothing while it is zero, and another name for `priors`."""
+    for name, parameter in network.step.named_parameters():
+        if f"{prefix}head.{name}" in state:
+            state.setdefault(f"{prefix}step.{name}", torch.zeros(parameter.shape))
+        if f"{prefix}trust.{name}" in state:
+            state[f"{prefix}priors.{name}"] = state.pop(f"{prefix}trust.{name}")

@@ -10,10 +10,16 @@ from torch import Tensor, nn
 
 from torchiva.core.stft import STFT
 from torchiva.geometry.array import MicArray
-from torchiva.localization.peaks import azimuth_grid
+from torchiva.geometry.azimuths import azimuth_grid
 
 POSITION_TOLERANCE = 1e-3  # metres
 FRAMES_AT_ONCE = 64  # without gradients, so that the hidden layers stay in the cache
+
+
+def phase_map_stft(sample_rate: int) -> STFT:
+    """The thesis' frames, of 32 ms."""
+    hop = sample_rate * 16 // 1000
+    return STFT(2 * hop, hop)
 
 
 class PhaseMapCNN(nn.Module):
@@ -42,13 +48,10 @@ class PhaseMapCNN(nn.Module):
         super().__init__()
         self.array, self.sample_rate = MicArray(positions), sample_rate
         self.widths, self.resolution, self.dropout = tuple(widths), resolution, nn.Dropout(dropout)
-        self.stft, self.azimuths = (
-            STFT(2 * (hop := sample_rate * 16 // 1000), hop),
-            azimuth_grid(self.array, resolution),
-        )
+        self.stft, self.azimuths = phase_map_stft(sample_rate), azimuth_grid(self.array, resolution)
         filters, units = widths
         self.pairs = nn.ModuleList(nn.Linear(2 * n, filters) for n in [1] + [filters] * (len(self.array) - 2))
-        self.dense = nn.ModuleList([nn.Linear((hop + 1) * filters, units), nn.Linear(units, units)])
+        self.dense = nn.ModuleList([nn.Linear((self.stft.hop + 1) * filters, units), nn.Linear(units, units)])
         self.head = nn.Linear(units, len(self.azimuths))
 
     def forward(self, x: Tensor) -> Tensor:
@@ -74,16 +77,16 @@ class PhaseMapCNN(nn.Module):
 
     def require(self, array: MicArray, sample_rate: int) -> None:
         """Refuse any array or rate but the ones that these weights were trained for."""
-        own, given = (each.positions - each.positions.mean(0) for each in (self.array, array))
-        if (
-            sample_rate != self.sample_rate
-            or own.shape != given.shape
-            or (own - given).abs().max() > POSITION_TOLERANCE
-        ):
+        if sample_rate != self.sample_rate or not self.is_same_array(self.array, array):
             raise ValueError(
                 f"these weights fit only {self.array} at {self.sample_rate} Hz, but got {array} at {sample_rate} Hz: "
                 "train your own with torchiva-train localizer"
             )
+
+    @staticmethod
+    def is_same_array(first: MicArray, second: MicArray) -> bool:
+        ours, theirs = (each.positions - each.positions.mean(0) for each in (first, second))
+        return ours.shape == theirs.shape and bool((ours - theirs).abs().max() <= POSITION_TOLERANCE)
 
     def settings(self) -> dict[str, Any]:
         sizes = {"widths": self.widths, "resolution": self.resolution, "dropout": self.dropout.p}

@@ -1,4 +1,4 @@
-"""All that the pilot's features and network know of time. Swapping it makes them causal."""
+"""All that the mask network and its features know of time. Swapping it makes them causal."""
 
 from __future__ import annotations
 
@@ -46,8 +46,7 @@ class Timeline:
         return layer(hidden)
 
     def peak(self, logits: Tensor) -> Tensor:
-        """A soft maximum of (batch, 1, frame, 1), so that a short turn in a long clip still counts: (batch,)."""
-        logits = logits.flatten(1).to(self.attention.dtype)
+        """A soft maximum of (batch, frame), so that a short turn in a long clip still counts: (batch,)."""
         scores = logits if self.valid is None else logits.where(self.valid.flatten(1) > 0, -torch.inf)
         return (scores.softmax(-1) * logits).sum(-1)
 

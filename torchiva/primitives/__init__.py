@@ -6,13 +6,14 @@ their imaginary parts. Filters are complex (batch, freq, source, mic), and each 
 """
 
 from torchiva.primitives.dispatch import covariance, matmul, power, solve, unfused
-from torchiva.primitives.matrices import identity, inverse, load_diagonal, norm, whitening
+from torchiva.primitives.matrices import eigenvectors, identity, inverse, load_diagonal, norm, whitening
 from torchiva.primitives.planes import apply_filters, correlation, from_planes, to_planes
 
 __all__ = [
     "apply_filters",
     "correlation",
     "covariance",
+    "eigenvectors",
     "from_planes",
     "identity",
     "inverse",

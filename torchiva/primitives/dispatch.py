@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchiva.core.checks import full_precision
+from torchiva.core.precision import full_precision
 from torchiva.primitives import gradients, plain
 
 TRITON_SWITCH = "TORCHIVA_TRITON"  # the Triton kernels are opt-in until they have passed on a card

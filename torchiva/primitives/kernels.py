@@ -5,12 +5,21 @@ All of them stay in this file, because numba's cache does not notice a change in
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from contextlib import suppress
+
 import numpy as np
 from numba import complex64, float32, njit
 
 LANES = 64  # small systems solved side by side, one in each vector lane
 
-kernel = njit(nogil=True, cache=True, error_model="numpy", fastmath={"contract", "reassoc", "nsz", "arcp"})
+
+def kernel(function: Callable) -> Callable:
+    """Compiled on first use, and cached on disk unless there is nowhere to write, as in a read-only container."""
+    compiled = njit(function, nogil=True, error_model="numpy", fastmath={"contract", "reassoc", "nsz", "arcp"})
+    with suppress(RuntimeError):
+        compiled.enable_caching()
+    return compiled
 
 
 @njit(inline="always")

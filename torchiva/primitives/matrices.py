@@ -8,6 +8,8 @@ from torch import Tensor
 from torchiva.core.constants import kept
 from torchiva.primitives.dispatch import solve
 
+MOST_IN_EIGH = 16_384
+
 
 def identity(like: Tensor, column: int | None = None) -> Tensor:
     """The (n, n) identity that matches `like` (..., n, m), or one `column` (n, 1) of it. Do not write to it."""
@@ -41,3 +43,9 @@ def load_diagonal(matrices: Tensor, relative: float | Tensor, absolute: float) -
 def whitening(covariances: Tensor) -> Tensor:
     """The lower-triangular `W` for which `W C W^H = I`."""
     return inverse(torch.linalg.cholesky_ex(covariances).L)
+
+
+def eigenvectors(matrices: Tensor) -> Tensor:
+    """Of Hermitian matrices, as columns in rising order of their eigenvalues. CUDA takes only so many at a time."""
+    parts = matrices.flatten(0, -3).split(MOST_IN_EIGH)
+    return torch.cat([torch.linalg.eigh(part).eigenvectors for part in parts]).view(matrices.shape)

@@ -7,10 +7,15 @@ from torch import Tensor
 
 from torchiva.primitives.planes import apply_filters, correlation
 
+VALUES_AT_ONCE = 2**24  # of the filters' outputs, which can be many when they scan directions
+
 
 def power(filters: Tensor, planes: Tensor, bands: Tensor | None, band_count: int) -> Tensor:
-    squares = _sum_bands(apply_filters(filters, planes).square(), bands, band_count)
-    return squares.unflatten(2, (2, -1)).sum(2).transpose(1, 2)
+    sources = max(1, VALUES_AT_ONCE // max(1, 2 * planes[:, :, 0].numel()))
+    squares = (
+        _sum_bands(apply_filters(part, planes).square(), bands, band_count) for part in filters.split(sources, 2)
+    )
+    return torch.cat([part.unflatten(2, (2, -1)).sum(2) for part in squares], 2).transpose(1, 2)
 
 
 def covariance(planes: Tensor, weights: Tensor, bands: Tensor | None) -> Tensor:

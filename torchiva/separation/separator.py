@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from os import PathLike
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
-from torchiva.bss.auxiva import AuxIVA
-from torchiva.bss.nmf import NMF
-from torchiva.bss.rule import offset_bins
-from torchiva.channels.judge import reference_channel
-from torchiva.core.checks import check_sample_rate, check_waveform, flatten_batch, full_precision, require_finite
-from torchiva.core.stft import STFT
+from torchiva.core.checks import Lengths, check_sample_rate, check_waveform, flatten_batch, require_finite
+from torchiva.core.spans import Audio
+from torchiva.core.stft import mask_stft
 from torchiva.extraction.extractor import Extractor
 from torchiva.geometry.array import MicArray
+from torchiva.geometry.estimation import GeometryError, estimate_positions
+from torchiva.geometry.inputs import flatten_waveform
+from torchiva.geometry.steering import angles_of
+from torchiva.localization.detections import Localizing
 from torchiva.localization.localizer import Localizer
-from torchiva.networks.bands import mask_stft
 from torchiva.networks.mask import MaskNetwork
-
-LAPLACE_ITERATIONS, NMF_ITERATIONS = 15, 40
+from torchiva.networks.steered import BLOCK
+from torchiva.separation.blind import separate_blindly
+from torchiva.separation.voices import TalkerTrack
 
 
 class Separated(NamedTuple):
@@ -33,11 +36,34 @@ class Separated(NamedTuple):
     azimuth: Tensor
 
 
+class Conversation(NamedTuple):
+    """What `Separator.analyze` found. Frames are those of `Separator.stft`.
+
+    Attributes:
+        speech: (..., talker, time), silent between each one's turns.
+        azimuth: (..., talker), in degrees. For somebody who walks, it is the mean.
+        elevation: (..., talker), in degrees.
+        path: (..., talker, frame), the azimuth over time.
+        speaking: (..., talker, frame), true during their turns.
+    """
+
+    speech: Tensor
+    azimuth: Tensor
+    elevation: Tensor
+    path: Tensor
+    speaking: Tensor
+
+
 class Separator(nn.Module):
-    """Finds the talkers and extracts each. With no `array` it separates blindly, which is far weaker.
+    """Finds the talkers, and extracts each one around their turns. A loss on the speech reaches both networks.
+
+    With no `array`, each recording's own is estimated. Where that fails, it is separated blindly, which is far weaker
+    and needs `n_sources`. Directions are then NaN, as an estimated array may be turned any way.
 
     Args:
         weights: Those of `Extractor`.
+        localizer_weights: Those of `Localizer`.
+        dereverb: Whether to give each talker's direct sound, without the room.
     """
 
     def __init__(
@@ -45,44 +71,75 @@ class Separator(nn.Module):
         array: MicArray | None,
         sample_rate: int = 16000,
         weights: str | PathLike[str] | MaskNetwork | None = None,
+        localizer_weights: str | PathLike[str] | Localizing | None = None,
+        dereverb: bool = False,
     ) -> None:
         super().__init__()
         self.array, self.sample_rate = array, check_sample_rate(sample_rate)
-        if array is not None:
-            self.extractor = Extractor(array, sample_rate, weights)
-            self.localizer = Localizer(array, sample_rate, self.extractor.network)
+        self.stft = mask_stft(self.sample_rate)
+        self.extractor = Extractor(array or _UNKNOWN, sample_rate, weights, dereverb)
+        self.localizer = Localizer(array or _UNKNOWN, sample_rate, localizer_weights)
+        self.register_load_state_dict_pre_hook(_upgrade_format_1)
 
-    def forward(self, waveform: Tensor, n_sources: int | None = None) -> Separated:
-        """Separate `waveform` (..., channel, time). Without `n_sources`, which needs an array, they are counted."""
+    def forward(self, waveform: Tensor, n_sources: int | None = None, lengths: Lengths = None) -> Separated:
+        """Separate `waveform` (..., channel, time), of any length. Without `n_sources`, the talkers are counted."""
+        return Separated(*self.analyze(waveform, n_sources, lengths)[:2])
+
+    def analyze(self, waveform: Tensor, n_sources: int | None = None, lengths: Lengths = None) -> Conversation:
+        """As calling the module, with who spoke when and from where."""
         if self.array is None:
-            speech = _separate_blindly(waveform, self.sample_rate, n_sources)
-            return Separated(speech, speech.new_full(speech.shape[:-1], torch.nan))
-        azimuth = self.localizer.locate(waveform, n_sources)
-        talkers = [
-            self.extractor(waveform, each.nan_to_num()) * each.isfinite()[..., None] for each in azimuth.unbind(-1)
-        ]
-        return Separated(torch.stack(talkers, -2) if talkers else waveform[..., :0, :], azimuth)
+            flat, ends = flatten_batch(check_waveform(waveform, 2), 2, lengths)
+            require_finite(flat, "the waveform")
+        else:
+            flat, ends = flatten_waveform(waveform, self.array, lengths)
+        samples, frames = flat.shape[-1], self.stft.frame_count(flat.shape[-1])
+        sizes = [samples] * len(flat) if ends is None else ends.tolist()
+        items = [self._rows(item[:, :size], n_sources, samples) for item, size in zip(flat, sizes, strict=True)]
+        most, unknown = max(map(len, items), default=0), flat.new_full((), torch.nan)
+        nobody = Conversation(
+            flat.new_zeros(samples), unknown, unknown, unknown.expand(frames), unknown.expand(frames) > 0
+        )
+        rows = [nobody, *(row for item in items for row in [*item, *[nobody] * (most - len(item))])]
+        speech, *rest = (
+            torch.stack(parts)[1:].view(*waveform.shape[:-2], most, *parts[0].shape)
+            for parts in zip(*rows, strict=True)
+        )
+        return Conversation(speech.to(waveform.dtype), *rest)  # type: ignore[call-arg]
+
+    def _rows(self, recording: Tensor, n_sources: int | None, samples: int) -> Sequence[Conversation]:
+        """Each talker of one `recording` (mic, time), filled up to `samples`."""
+        audio, extractor, localizer = Audio.of(recording), self.extractor, self.localizer
+        frames = torch.arange(self.stft.frame_count(samples), device=recording.device)
+        unknown = recording.new_full(frames.shape, torch.nan)
+        if self.array is None:
+            try:
+                array = MicArray(estimate_positions(audio, self.sample_rate).positions)
+            except GeometryError as error:
+                if n_sources is None:
+                    raise ValueError(f"{error}, so the talkers cannot be counted: give their number") from error
+                voices = pad(separate_blindly(recording, self.sample_rate, n_sources), (0, samples - audio.samples))
+                return [Conversation(voice, unknown[0], unknown[0], unknown, frames >= 0) for voice in voices]
+            extractor = Extractor(array, self.sample_rate, extractor.network)
+            localizer = Localizer(array, self.sample_rate, localizer.network)
+        rows = []
+        for talker in localizer.talkers(audio, n_sources):
+            track = TalkerTrack(extractor, audio, talker)
+            speech = pad(torch.cat([*track]), (0, samples - audio.samples))
+            speaking = torch.zeros_like(frames, dtype=torch.bool)
+            for start, stop in track.turns:
+                speaking[start // self.stft.hop : -(-stop // self.stft.hop)] = True
+            path = angles_of(talker.path)[0][(frames // BLOCK).clamp_max(len(talker.path) - 1)]
+            directions = (*talker.angles, path) if self.array else (unknown[0], unknown[0], unknown)
+            rows.append(Conversation(speech, *directions, speaking))
+        return rows
 
 
-def _separate_blindly(waveform: Tensor, sample_rate: int, n_sources: int | None) -> Tensor:
-    """ILRMA on each bin's strongest principal components, so that no output is spent on noise.
+_UNKNOWN = MicArray.linear(2, 0.1)  # stands in until a recording's own array has been estimated
 
-    The Laplace model goes first, since it is less apt to swap the talkers in part of the band.
-    """
-    flat, _ = flatten_batch(check_waveform(waveform, 2), 2, None)
-    require_finite(flat, "the waveform")
-    if n_sources is None:
-        raise ValueError("with no array the talkers cannot be counted: give their number")
-    rough, fine = AuxIVA(LAPLACE_ITERATIONS, update="ip2"), AuxIVA(NMF_ITERATIONS, n_sources, NMF())
-    frame = 4 * mask_stft(sample_rate).n_fft  # 256 ms
-    with full_precision(flat):
-        level = flat.detach().abs().sum((1, 2), keepdim=True) / max(1, flat.shape[-1]) + 1e-30
-        x = (stft := STFT(frame, frame // 4))(flat / level).transpose(1, 2)
-        covariance = (x @ x.mH).detach()
-        components = torch.linalg.eigh(covariance).eigenvectors[..., -max(2, n_sources) :]
-        y = fine(rough((components.mH @ x).transpose(1, 2)))
-        reference = reference_channel(covariance[:, offset_bins(x.shape[1]) :].sum(1))
-        heard = x[torch.arange(len(x), device=x.device), :, reference][:, None]
-        scale = (heard * y.conj()).sum(-1, keepdim=True) / ((y * y.conj()).real.sum(-1, keepdim=True) + 1e-20)
-        speech = stft.inverse(y * scale, flat.shape[-1]) * level
-    return speech.reshape(waveform.shape[:-2] + speech.shape[1:]).to(waveform.dtype)
+
+def _upgrade_format_1(separator: Separator, state: dict[str, Tensor], prefix: str, *_: object) -> None:
+    """With no array, such a state dict is empty."""
+    if separator.array is None and not any(
+        name.startswith((f"{prefix}extractor.", f"{prefix}localizer.")) for name in state
+    ):
+        state.update(separator.state_dict(prefix=prefix))

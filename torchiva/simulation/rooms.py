@@ -9,14 +9,12 @@ import pyroomacoustics as pra
 import torch
 from torch import Tensor
 
-from torchiva.core.stft import STFT
 from torchiva.geometry.array import MicArray
-from torchiva.geometry.steering import SPEED_OF_SOUND, unit_vector
-from torchiva.simulation.noise import diffuse_noise
+from torchiva.geometry.steering import unit_vector
+from torchiva.simulation import arrivals
 
 MAX_ORDER = 40
-EARLY_ORDER = 10
-EARLY_SECONDS = 0.05  # after the direct sound; EARLY_ORDER reflections fill about this long
+EARLY_SECONDS = 0.06  # of mirror images, before a diffuse tail
 
 
 @dataclass(frozen=True)
@@ -35,7 +33,7 @@ class Room:
 
     def place(self, azimuth: float, distance: float, elevation: float = 0.0) -> np.ndarray:
         """The point (3,) that lies `distance` metres from the array, at these angles in degrees."""
-        return self._centre + distance * unit_vector(torch.tensor(float(azimuth)), torch.tensor(elevation)).numpy()
+        return self._centre + distance * unit_vector(*torch.tensor([float(azimuth), float(elevation)])).numpy()
 
     def contains(self, points: np.ndarray, margin: float = 0.0) -> bool:
         """Whether all `points` (..., 3) are more than `margin` metres inside the walls."""
@@ -58,7 +56,11 @@ class Room:
             absorption, order = pra.inverse_sabine(self.rt60, self.size)
         except ValueError as error:
             raise ValueError(f"a room of size {self.size} is too large for an RT60 of {self.rt60} s") from error
-        order = min(order, MAX_ORDER if diffuse is None else EARLY_ORDER)
+        if diffuse is not None:
+            acoustics = arrivals.shoebox(np.array(self.size), self._centre, self.rt60, EARLY_SECONDS, diffuse)
+            taps = arrivals.responses(acoustics, microphones - self._centre, np.array(sources), sample_rate)
+            return torch.from_numpy(taps)
+        order = min(order, MAX_ORDER)
         room = pra.ShoeBox(self.size, fs=sample_rate, materials=pra.Material(absorption), max_order=order)
         room.add_microphone_array(microphones.T)
         for source in sources:
@@ -66,25 +68,11 @@ class Room:
         room.compute_rir()
         longest = max(len(response) for microphone in room.rir for response in microphone)
         padded = [[np.pad(response, (0, longest - len(response))) for response in row] for row in room.rir]
-        responses = torch.from_numpy(np.array(padded, dtype=np.float32)).transpose(0, 1)
-        if diffuse is None:
-            return responses
-        delays = np.linalg.norm(np.array(sources) - self._centre, axis=-1) / SPEED_OF_SOUND
-        start = round((delays.max() + EARLY_SECONDS) * sample_rate)
-        return self._with_diffuse_tail(responses[..., :start], array, sample_rate, diffuse)
+        return torch.from_numpy(np.array(padded, dtype=np.float32)).transpose(0, 1)
 
     @property
     def _centre(self) -> np.ndarray:
         return np.array(self.size) / 2 if self.centre is None else np.array(self.centre)
-
-    def _with_diffuse_tail(self, early: Tensor, array: MicArray, sample_rate: int, rng: np.random.Generator) -> Tensor:
-        stft, taps = STFT(128, 32), round(self.rt60 * sample_rate)
-        noise = stft(torch.stack([diffuse_noise(array, taps, sample_rate, rng) for _ in early]))
-        rt60 = self.rt60 * (stft.frequencies(sample_rate, noise).clamp_min(250) / 1000) ** -rng.uniform(0, 0.3)
-        matched = round(EARLY_SECONDS / 2 * sample_rate)
-        seconds = (torch.arange(noise.shape[-1]) * stft.hop + matched / 2) / sample_rate
-        tail = stft.inverse(noise * 10 ** (-3 * seconds / rt60[:, None]), taps)
-        return torch.cat([early, tail * early[..., -matched:].std((1, 2), keepdim=True)], -1)
 
 
 def random_room(rng: np.random.Generator, rt60: tuple[float, float] = (0.12, 0.8)) -> Room:

@@ -1,4 +1,4 @@
-"""The path that a stream's samples take: a filter with a short delay, which the tracker renews after each block."""
+"""The path that a stream's samples take: a filter with a short delay, which is renewed after each block."""
 
 from __future__ import annotations
 
@@ -7,32 +7,26 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
-from torch.utils._pytree import tree_map_only
 
 from torchiva.beamforming.fir import convolve_newest, kernel_spectrum
-from torchiva.core.checks import full_precision
-from torchiva.streaming.adaptation import Knowledge, Tracker
+from torchiva.core.precision import full_precision
+from torchiva.core.spans import rise
+from torchiva.streaming.adaptation import Adaptation, AdaptationState
 
 
-class StreamState(NamedTuple):
-    """All that a stream remembers. It is never changed in place, so keeping it is copying it.
+class LiveState(NamedTuple):
+    """All that a stream remembers.
 
     Attributes:
         received: Samples so far.
         history: (batch, mic, time), the newest of them.
         kernels: (batch, 2, mic, freq), the transforms of the filters that are fading out and in.
-        batch: The caller's batch shape.
     """
 
     received: int
     history: Tensor
     kernels: Tensor
-    known: Knowledge
-    batch: tuple[int, ...] = ()
-
-    def detach(self) -> StreamState:
-        """The same state, cut from the autograd graph, for truncated backpropagation."""
-        return tree_map_only(Tensor, Tensor.detach, self)
+    learned: AdaptationState
 
 
 class LiveFilter:
@@ -41,22 +35,22 @@ class LiveFilter:
     The filters look up to one hop ahead. Any more delay lets them learn from a sample before they filter it.
     """
 
-    def __init__(self, tracker: Tracker, delay: int) -> None:
-        self.tracker, self.delay, self.lookahead = tracker, delay, min(delay, tracker.stft.hop)
-        self.size = tracker.span + tracker.stft.hop  # a block, and the length of the filters
-        rise = torch.linspace(0, torch.pi / 2, tracker.stft.hop // 2).sin().square()
-        self.fade = pad(rise, (0, tracker.block - len(rise)), value=1).to(tracker.positions)
+    def __init__(self, adaptation: Adaptation, delay: int) -> None:
+        hop = adaptation.stft.hop
+        self.adaptation, self.delay, self.lookahead = adaptation, delay, min(delay, hop)
+        self.size = adaptation.span + hop  # a block, and the length of the filters
+        self.fade = pad(rise(hop // 2, adaptation.positions), (0, adaptation.block - hop // 2), value=1)
 
-    def start(self) -> StreamState:
-        known, positions = self.tracker.start(), self.tracker.positions
+    def start(self, angles: Tensor) -> LiveState:
+        learned, positions = self.adaptation.start(angles), self.adaptation.positions
         history = positions.new_zeros(*positions.shape[:2], self.size + self.delay - self.lookahead)
-        return StreamState(0, history, self._kernel(known).expand(-1, 2, -1, -1), known)
+        return LiveState(0, history, self._kernel(learned).repeat(1, 2, 1, 1), learned)
 
     def run(
-        self, chunk: Tensor, angles: Tensor, state: StreamState, lessons: list[tuple[Tensor, Tensor]] | None = None
-    ) -> tuple[Tensor, StreamState]:
-        """`chunk` (batch, mic, time) to (batch, time). Each block's pilot and presence are added to any `lessons`."""
-        (received, history, kernels, known, batch), block = state, self.tracker.block
+        self, chunk: Tensor, angles: Tensor, state: LiveState, log: list[tuple[Tensor, Tensor]] | None = None
+    ) -> tuple[Tensor, LiveState]:
+        """`chunk` (batch, mic, time) to (batch, time). Each block's estimate and presence are added to any `log`."""
+        (received, history, kernels, learned), block = state, self.adaptation.block
         outputs = [chunk[:, 0, :0]]
         for piece in chunk.tensor_split(list(range(block - received % block, chunk.shape[-1], block)), -1):
             if not (count := piece.shape[-1]):
@@ -67,12 +61,12 @@ class LiveFilter:
             outputs.append(old.lerp(new, self.fade[phase : phase + count]))
             received += count
             if received % block == 0:
-                known, pilot = self.tracker.step(history[..., -self.tracker.span :], angles, known)
-                kernels = torch.cat([kernels[:, 1:], self._kernel(known)], 1)
-                if lessons is not None:
-                    lessons.append((pilot, known.presence))
-        return torch.cat(outputs, -1), StreamState(received, history, kernels, known, batch)
+                learned, estimate = self.adaptation.step(history[..., -self.adaptation.span :], angles, learned)
+                kernels = torch.cat([kernels[:, 1:], self._kernel(learned)], 1)
+                if log is not None:
+                    log.append((estimate, learned.presence))
+        return torch.cat(outputs, -1), LiveState(received, history, kernels, learned)
 
-    def _kernel(self, known: Knowledge) -> Tensor:
-        with full_precision(known.filters):
-            return kernel_spectrum(known.filters, self.lookahead, self.size)[:, None]
+    def _kernel(self, learned: AdaptationState) -> Tensor:
+        with full_precision(learned.filters):
+            return kernel_spectrum(learned.applied, self.lookahead, self.size)[:, None]

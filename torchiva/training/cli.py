@@ -13,7 +13,7 @@ def main(argv: list[str] | None = None) -> None:
         description="Train one of torchiva's networks. Run the same command again to resume.",
         epilog="example: torchiva-train speech speech=LibriSpeech out=runs/mine epochs=4",
     )
-    parser.add_argument("recipe", help="noise, speech, stream, localizer, informed, or a YAML file")
+    parser.add_argument("recipe", help="noise, speech, stream, directions, joint, localizer, informed, or a YAML file")
     parser.add_argument("settings", nargs="*", metavar="name=value", help="changes to the recipe")
     args = parser.parse_args(argv)
     try:

@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytorch_lightning as pl
+from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from torchiva.geometry.spec import parse_array
 from torchiva.networks.phase_map import PhaseMapCNN
-from torchiva.training.bank import RoomBank, read_measured_rooms
+from torchiva.training.bank import RoomBank
+from torchiva.training.measured import read_measured_rooms
 from torchiva.training.phase_maps import PhaseMaps
 from torchiva.training.recipe import Recipe
-from torchiva.training.scenes import Scenes
+from torchiva.training.scenes import EXTRACTING, LOCALIZING, Scenes
 from torchiva.training.sources import FolderSource, Source, synthetic_noise, synthetic_voice
 from torchiva.weights import Network
 
 VALIDATION_SECONDS = (8.0, 8.0)
+SYNTHETIC_NOISE = 0.3  # the share of noises that are synthesized, even where there are recorded ones
 
 
 class SceneData(pl.LightningDataModule):
@@ -27,8 +32,11 @@ class SceneData(pl.LightningDataModule):
         self.recipe, self.network = recipe, network
         array = parse_array(recipe.array) if recipe.array else None
         self.measured = read_measured_rooms(Path(recipe.measured), array) if recipe.measured and array else []
-        self.voices = _sources(recipe.speech, synthetic_voice)
-        self.noises = _sources(recipe.noise, synthetic_noise)
+        self.voices = FolderSource.split(recipe.folders("speech"), True) if recipe.speech else (synthetic_voice,) * 2
+        self.noises: tuple[Source, ...] = (synthetic_noise,) * 2
+        if recipe.noise:
+            self.noises = tuple(partial(_either, each) for each in FolderSource.split(recipe.folders("noise"), False))
+        self.odds = LOCALIZING if recipe.task == "directions" else EXTRACTING
         self.banks = (
             RoomBank(Path(recipe.cache), recipe.rooms, 0, array, recipe.longest_rt60, recipe.highest_elevation),
             RoomBank(
@@ -43,7 +51,7 @@ class SceneData(pl.LightningDataModule):
     def training_scenes(self, replicas: int = 1) -> Scenes:
         recipe, sources = self.recipe, (self.banks[0], self.voices[0], self.noises[0])
         seconds, error = (recipe.seconds[0], recipe.seconds[1]), recipe.direction_error
-        return Scenes(*sources, recipe.batch_size, seconds, recipe.seed, replicas, self.measured, error)
+        return Scenes(*sources, recipe.batch_size, seconds, recipe.seed, replicas, self.measured, error, self.odds)
 
     def train_dataloader(self) -> DataLoader:
         assert self.trainer is not None
@@ -63,7 +71,9 @@ class SceneData(pl.LightningDataModule):
             1,
             VALIDATION_SECONDS,
             1,
+            measured=self.measured,
             direction_error=self.recipe.direction_error,
+            odds=self.odds,
         )
         count = -(-self.recipe.validation_batches // replicas) * replicas
         return self._loader(scenes, range(self.trainer.global_rank, count, replicas))
@@ -76,5 +86,5 @@ class SceneData(pl.LightningDataModule):
         return DataLoader(batches, batch_size=None, sampler=indices, num_workers=self.recipe.workers)
 
 
-def _sources(folder: str | None, synthetic: Source) -> tuple[Source, Source]:
-    return FolderSource.split(Path(folder)) if folder else (synthetic, synthetic)
+def _either(recorded: Source, samples: int, rng: np.random.Generator) -> Tensor:
+    return (synthetic_noise if rng.random() < SYNTHETIC_NOISE else recorded)(samples, rng)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy, binary_cross_entropy_with_logits
 
-from torchiva.core.checks import full_precision
+from torchiva.core.precision import full_precision
 from torchiva.extraction.informed import InformedIVA
 from torchiva.networks.phase_map import PhaseMapCNN
 from torchiva.pilots import oracle_activity
@@ -36,13 +36,10 @@ class InformedTraining(Training):
         The gradient through hundreds of updates is noisy, and the second term steadies it.
         """
         module = InformedIVA(self.network.array, SAMPLE_RATE, self.network)
-        x, target = module.stft(batch.mixture), module.stft(batch.target)
-        posterior = self.network(x)
-        with full_precision(posterior):
-            separated, _ = module.separator(x, module.pilot(x, posterior, batch.azimuth))
-            speech = module.stft.inverse(separated[:, 0], batch.target.shape[-1])
-            probability = 0.01 + 0.98 * module.probability(posterior, batch.azimuth)
-            dominant = oracle_activity(target, x[:, 0] - target)
+        speech, probability = module.analyze(batch.mixture, batch.azimuth)
+        with full_precision(speech):
+            target = module.stft(batch.target)
+            dominant = oracle_activity(target, module.stft(batch.mixture[:, 0]) - target)
             loss = (error_db(speech, batch.target) * batch.target.any(-1)).mean()
-            loss = loss + DOMINANCE * binary_cross_entropy(probability, dominant)
-        return loss, {"gain": gains(speech, batch)}
+            loss = loss + DOMINANCE * binary_cross_entropy(0.01 + 0.98 * probability, dominant)
+        return loss, {"gain": gains(speech, batch.target, batch)}

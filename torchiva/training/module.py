@@ -10,6 +10,7 @@ from pytorch_optimizer import Muon
 from torch import Tensor, nn
 
 from torchiva.metrics import si_sdr
+from torchiva.networks.mask import MaskNetwork
 from torchiva.training.scenes import Example
 
 WARM_UP_STEPS = 30
@@ -17,7 +18,8 @@ DECAY_SHARE = 0.7  # of all steps, over which the learning rate falls to zero
 MAX_GRADIENT_NORM = 5.0
 MAX_SKIPPED_IN_A_ROW = 50
 CEILING = 1e-3  # errors 30 dB below the target stop mattering
-OUTPUT_LAYERS = ("head.weight", "presence.2.weight", "trust.weight")
+COMPRESSION, COMPRESSION_FLOOR = 0.4, 1e-5  # an exponent, and a power beside the mixture's mean of 1
+OUTPUT_LAYERS = ("head.weight", "presence.2.weight", "step.weight", "priors.weight", "sharpness.weight")
 
 
 class Training(pl.LightningModule):
@@ -54,8 +56,8 @@ class Training(pl.LightningModule):
     def configure_optimizers(self) -> Any:
         """Muon for the hidden layers' weights, and Adam for the biases and the outputs."""
         hidden, others = list[Tensor](), list[Tensor]()
-        for name, parameter in self.network.named_parameters():
-            (hidden if parameter.ndim > 1 and name not in OUTPUT_LAYERS else others).append(parameter)
+        for name, parameter in self.named_parameters():
+            (hidden if parameter.ndim > 1 and not name.endswith(OUTPUT_LAYERS) else others).append(parameter)
         optimizer = Muon(
             [
                 {"params": hidden, "use_muon": True, "lr": self.learning_rate, "weight_decay": 0.02},
@@ -75,7 +77,24 @@ def error_db(estimate: Tensor, target: Tensor, scale: Tensor | None = None) -> T
     return 10 * ((estimate - target).square().mean(-1) / power + CEILING).log10()
 
 
+def spectral_error_db(estimate: Tensor, target: Tensor, scale: Tensor | None = None) -> Tensor:
+    """As `error_db`, for spectrograms (batch, freq, frame)."""
+    parts = (estimate, target, target if scale is None else scale)
+    return error_db(*(torch.view_as_real(part).flatten(1) for part in parts))
+
+
+def compressed(spectrogram: Tensor) -> Tensor:
+    """With magnitudes to the power COMPRESSION, so that quiet cells count, as they do for listeners and recognisers."""
+    power = spectrogram.real.square() + spectrogram.imag.square()
+    return spectrogram * (power + COMPRESSION_FLOOR) ** ((COMPRESSION - 1) / 2)
+
+
+def wanted(network: MaskNetwork, batch: Example) -> Tensor:
+    """What this network is to extract."""
+    return batch.direct if network.direct else batch.target
+
+
 @torch.no_grad()
-def gains(speech: Tensor, batch: Example) -> Tensor:
+def gains(speech: Tensor, target: Tensor, batch: Example) -> Tensor:
     """The SI-SDR gains in dB of the items that have a target."""
-    return (si_sdr(speech, batch.target) - si_sdr(batch.mixture[:, 0], batch.target))[batch.target.any(-1)]
+    return (si_sdr(speech, target) - si_sdr(batch.mixture[:, 0], target))[target.any(-1)]

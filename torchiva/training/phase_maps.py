@@ -48,9 +48,12 @@ class PhaseMaps(Dataset[Frames]):
         The paper's shuffle is even, and its SNR flat. Speech is neither, so here one source often holds most of a
         frame, and the SNR changes with frequency.
         """
-        order = rng.permutation(len(room.taps))
-        sources = torch.fft.rfft(white_noise(rng, len(order), 1, SAMPLES))
-        heard = torch.fft.irfft(sources * torch.fft.rfft(room.taps[order], SAMPLES))
+        places = [room.places[index] for index in rng.permutation(len(room.places))]
+        taps, angles = (
+            torch.stack([getattr(place, name)[0].float() for place in places]) for name in ("taps", "angles")
+        )
+        sources = torch.fft.rfft(white_noise(rng, len(places), 1, SAMPLES))
+        heard = torch.fft.irfft(sources * torch.fft.rfft(taps, SAMPLES))
         heard = heard[..., : (FRAMES + 1) * self.network.stft.hop]
         hop = self.network.stft.hop
         x = self.network.stft.analyze(*heard.tensor_split([hop], -1)[::-1])[0]
@@ -60,7 +63,7 @@ class PhaseMaps(Dataset[Frames]):
         joined = torch.cat([phases[0::2], phases[1::2]], -1)
         lean = (torch.arange(2 * FRAMES) >= FRAMES) * rng.uniform(0, 0.6)
         shuffle = (torch.from_numpy(rng.random(joined[:, :1].shape, np.float32)) + lean).argsort(-1)
-        second, labels = (shuffle >= FRAMES).float().mean(2).mT, self._labels(room.angles[order])[:, None]
+        second, labels = (shuffle >= FRAMES).float().mean(2).mT, self._labels(angles)[:, None]
         labels = (labels[0::2] * (1 - second > LEAST_SHARE)).maximum(labels[1::2] * (second > LEAST_SHARE))
         return Frames(joined.take_along_dim(shuffle, -1).permute(0, 3, 1, 2).flatten(0, 1), labels.flatten(0, 1))
 

@@ -11,8 +11,15 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from yaml import YAMLError
 
 BUILT_IN = Path(__file__).parent / "recipes"
-KINDS = {"pilot": "pilot", "stream": "stream", "localizer": "localizer", "informed": "localizer"}  # of weights, by task
-PATH_SETTINGS = ("out", "cache", "init", "speech", "noise", "measured", "array")
+KINDS = {
+    "pilot": "pilot",
+    "joint": "pilot",
+    "directions": "directions",
+    "stream": "stream",
+    "localizer": "localizer",
+    "informed": "localizer",
+}  # of weights, by task
+PATH_SETTINGS = ("out", "cache", "init", "localizer_init", "speech", "noise", "measured", "array")
 
 
 @dataclass
@@ -24,19 +31,21 @@ class Recipe:
     cache: str = "runs/rooms"
     seed: int = 0
 
-    speech: str | None = None
-    noise: str | None = None
+    speech: Any = None  # a folder, or a list of them
+    noise: Any = None
     measured: str | None = None
     array: str | None = None
-    rooms: int = 2400
+    rooms: int = 1440
     longest_rt60: float = 0.9
-    highest_elevation: float = 55.0
+    highest_elevation: float = 85.0
     direction_error: float = 12.0
     seconds: list[float] = field(default_factory=lambda: [3.0, 7.0])
 
     init: str | None = None
+    localizer_init: str = "shipped"
     widths: list[int] = field(default_factory=lambda: [32, 48, 64, 96])
     passes: int = 3
+    dereverb: bool = False
     resolution: float = 5.0
     dropout: float = 0.1
 
@@ -61,7 +70,7 @@ class Recipe:
                 raise ValueError(f"{name} must be positive, but got {getattr(self, name)}")
         if len(self.seconds) != 2 or not 0 < self.seconds[0] <= self.seconds[1]:
             raise ValueError(f"seconds must be [shortest, longest], but got {self.seconds}")
-        if len(self.widths) != (count := 2 if self.kind == "localizer" else 4) or min(self.widths) < 1:
+        if len(self.widths) != (count := {"localizer": 2, "directions": 3}.get(self.kind, 4)) or min(self.widths) < 1:
             raise ValueError(f"widths must be {count} positive channel counts, but got {self.widths}")
         if not 0.12 < self.longest_rt60 <= 2:
             raise ValueError(f"longest_rt60 must be over 0.12 and at most 2 seconds, but got {self.longest_rt60}")
@@ -74,10 +83,15 @@ class Recipe:
     def kind(self) -> str:
         return KINDS[self.task]
 
+    def folders(self, name: str) -> list[Path]:
+        """The paths of a setting that may hold none, one, or a list."""
+        value = getattr(self, name) or []
+        return [Path(str(each)) for each in (value if isinstance(value, list) else [value])]
+
     def shareable(self) -> dict[str, Any]:
         """The settings with folders cut to their last part, so exported weights give away no private paths."""
-        settings = asdict(self)
-        return settings | {name: settings[name] and Path(settings[name]).name for name in PATH_SETTINGS}
+        names = {name: ", ".join(path.name for path in self.folders(name)) or None for name in PATH_SETTINGS}
+        return asdict(self) | names
 
 
 def read_recipe(name: str, overrides: list[str]) -> Recipe:

@@ -12,19 +12,30 @@ import torch
 from pytorch_lightning.callbacks import ModelCheckpoint, TQDMProgressBar
 from pytorch_lightning.loggers import CSVLogger
 
+from torchiva.core.devices import choose_device
 from torchiva.geometry.spec import parse_array
+from torchiva.networks.localizer import LocalizerNetwork
 from torchiva.networks.mask import MaskNetwork
 from torchiva.networks.phase_map import PhaseMapCNN
 from torchiva.training.bank import SAMPLE_RATE
 from torchiva.training.clip_task import ClipTraining
 from torchiva.training.data import SceneData
+from torchiva.training.directions_task import DirectionsTraining
+from torchiva.training.joint_task import JointTraining
 from torchiva.training.localizer_task import InformedTraining, LocalizerTraining
 from torchiva.training.module import Training
 from torchiva.training.recipe import Recipe
 from torchiva.training.stream_task import StreamTraining
 from torchiva.weights import Network, read_weights, save_network, shipped_weights
 
-TASKS = {"pilot": ClipTraining, "stream": StreamTraining, "localizer": LocalizerTraining, "informed": InformedTraining}
+TASKS: dict[str, type[Training]] = {
+    "joint": JointTraining,
+    "directions": DirectionsTraining,
+    "pilot": ClipTraining,
+    "stream": StreamTraining,
+    "localizer": LocalizerTraining,
+    "informed": InformedTraining,
+}
 FREE_ON_RESUME = ("out", "cache", "workers", "accelerator")  # these do not change the result
 
 
@@ -40,7 +51,7 @@ def train(recipe: Recipe, callbacks: list[pl.Callback] | None = None, task: type
     data = SceneData(recipe, network)
     saving = ModelCheckpoint(out, checkpoint.stem, enable_version_counter=False)
     trainer = pl.Trainer(
-        accelerator=recipe.accelerator,
+        accelerator=choose_device(None).type if recipe.accelerator in ("auto", "mps") else recipe.accelerator,
         devices=recipe.devices,
         precision=cast(Any, recipe.precision),
         max_epochs=recipe.epochs,
@@ -55,30 +66,44 @@ def train(recipe: Recipe, callbacks: list[pl.Callback] | None = None, task: type
     )
     if trainer.is_global_zero:
         _claim(out, recipe, resuming=checkpoint.exists())
-    module = (task or TASKS[recipe.task])(network, recipe.learning_rate, recipe.epochs * recipe.steps_per_epoch)
+    extras = (
+        {"localizer": read_weights(_file(recipe.localizer_init, "directions"), ["directions"])}
+        if recipe.task == "joint"
+        else {}
+    )
+    steps = recipe.epochs * recipe.steps_per_epoch
+    module = (task or TASKS[recipe.task])(network, recipe.learning_rate, steps, **extras)
     trainer.fit(module, data, ckpt_path=checkpoint if checkpoint.exists() else None, weights_only=True)
     if trainer.is_global_zero:
         save_network(network, weights, recipe.kind, recipe.shareable())
+        for localizer in extras.values():
+            save_network(localizer, out / "directions.safetensors", "directions", recipe.shareable())
     return weights
 
 
 def _initial_network(recipe: Recipe) -> Network:
     array = parse_array(recipe.array) if recipe.array else None
     if recipe.init is None:
+        if recipe.kind == "directions":
+            return LocalizerNetwork(tuple(recipe.widths))
         if array and recipe.kind == "localizer":
             return PhaseMapCNN(array.positions, SAMPLE_RATE, recipe.widths, recipe.resolution, recipe.dropout)
-        return MaskNetwork(tuple(recipe.widths), recipe.passes, live=recipe.kind == "stream")
-    path = shipped_weights(recipe.kind) if recipe.init == "shipped" else recipe.init
+        return MaskNetwork(tuple(recipe.widths), recipe.passes, recipe.kind == "stream", recipe.dereverb)
+    path = _file(recipe.init, f"{recipe.kind}-direct" if recipe.dereverb else recipe.kind)
     network = read_weights(path, ["stream", "pilot"] if recipe.kind == "stream" else [recipe.kind])
     if list(network.widths) != recipe.widths:
         raise ValueError(f"init has widths {list(network.widths)}, not {recipe.widths}: add init=null to start afresh")
     if isinstance(network, MaskNetwork):
-        fresh = MaskNetwork(network.widths, recipe.passes, live=recipe.kind == "stream")
+        fresh = MaskNetwork(network.widths, recipe.passes, recipe.kind == "stream", recipe.dereverb)
         fresh.load_state_dict(network.state_dict(), strict=False)  # a stream may start from the weights for clips
         return fresh
-    if array:
+    if array and isinstance(network, PhaseMapCNN):
         network.require(array, SAMPLE_RATE)
     return network
+
+
+def _file(init: str, shipped: str) -> Path:
+    return shipped_weights(shipped) if init == "shipped" else Path(init)
 
 
 def _claim(out: Path, recipe: Recipe, resuming: bool) -> None:

@@ -7,33 +7,64 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from scipy.fft import next_fast_len
 from torch import Tensor
 from torch.nn.functional import pad
 from torch.utils.data import Dataset, default_collate
 
-from torchiva.geometry.array import MicArray
+from torchiva.geometry.grid import DirectionGrid
 from torchiva.geometry.steering import angle_between, unit_vector
-from torchiva.simulation.noise import diffuse_noise, white_noise
-from torchiva.training.bank import SAMPLE_RATE, Responses, RoomBank
-from torchiva.training.sources import Source, random_colour, smooth_random
+from torchiva.simulation.noise import white_noise
+from torchiva.training.bank import SAMPLE_RATE, SWAY_POINTS, Place, Responses, RoomBank
+from torchiva.training.mixing import Mixer, Voice
+from torchiva.training.sources import Source
 
-MIN_GAP = 20.0  # degrees between the direction asked for and any other source
+MAX_TALKERS = 5
+CLOSEST = 0.17  # slowness between two sources: 10 degrees
+CLEAR = 0.33  # slowness around a direction from which nobody speaks: 19 degrees
+UNSTATED = 45.0  # degrees of elevation up to which the extractor must cope without being told
 
 
 class Example(NamedTuple):
-    """`mixture` (mic, time), the `target` at its first microphone (zero if absent), and the direction asked for."""
+    """One scene. Signals are as the first microphone hears them.
+
+    Attributes:
+        mixture: (mic, time).
+        target: (time,), the talker in the direction asked for, or zeros if nobody is there.
+        direct: (time,), their direct sound.
+        speech: (time,), all talkers' direct sound.
+        directions: (MAX_TALKERS, frame, 3), unit vectors, on the networks' frames. The target is the first.
+        speaking: (MAX_TALKERS, frame), 0 or 1.
+    """
 
     mixture: Tensor
     target: Tensor
     positions: Tensor
     azimuth: Tensor
     elevation: Tensor
+    direct: Tensor
+    speech: Tensor
+    directions: Tensor
+    speaking: Tensor
+
+
+class Odds(NamedTuple):
+    """The chances of 0, 1, 2 ... `rivals` and `machines`, and of the rest."""
+
+    rivals: tuple[float, ...]
+    machines: tuple[float, ...]
+    absent: float
+    short_turn: float
+    diffuse: float
+    widest_walk: int  # in points of the bank's walk
+
+
+EXTRACTING = Odds((0.14, 0.52, 0.23, 0.05, 0.06), (0.62, 0.35, 0.03), 0.07, 0.25, 0.6, 8)
+LOCALIZING = Odds((0.36, 0.3, 0.2, 0.11, 0.03), (0.35, 0.47, 0.18), 0.22, 0.6, 0.7, 16)
 
 
 @dataclass
 class Scenes(Dataset[Example]):
-    """Batches of up to three talkers with diffuse, directional and sensor noise, on imperfect microphones.
+    """Batches of up to five talkers, who sway or walk, among machines and diffuse noise, on imperfect microphones.
 
     Attributes:
         seconds: The shortest and the longest clip.
@@ -50,6 +81,7 @@ class Scenes(Dataset[Example]):
     replicas: int = 1
     measured: list[Responses] = field(default_factory=list)
     direction_error: float = 12.0
+    odds: Odds = EXTRACTING
 
     def __getitem__(self, index: int) -> Example:
         turn = index // self.replicas
@@ -64,78 +96,92 @@ class Scenes(Dataset[Example]):
         return self.bank.draw(turn, rng)
 
     def _example(self, room: Responses, samples: int, rng: np.random.Generator) -> Example:
-        order = np.arange(len(room.positions)) if self.bank.array else rng.permutation(len(room.positions))
-        positions, taps = room.positions[order], room.taps[:, order]
-        place = int(rng.integers(len(taps)))
-        azimuth = room.angles[place, 0] + self.direction_error * (
-            rng.normal(0, 0.25) if rng.random() < 0.6 else rng.uniform(-1, 1)
-        )
-        elevation = (room.angles[place, 1] + rng.normal(0, 5)) * (rng.random() < 0.15)
-        aims = torch.stack([room.angles[place], torch.stack([azimuth, elevation])])
-        others = rng.permutation(np.flatnonzero(_gaps(positions, room.angles, aims).amin(-1) >= MIN_GAP)).tolist()
+        odds, order = self.odds, np.arange(len(room.positions))
+        order = order if self.bank.array else rng.permutation(order)
+        grid, mixer = DirectionGrid.of(room.positions), Mixer(room, order, samples, rng)
+        present = rng.random() > odds.absent
+        first, *others = _places_apart(room.places, grid, odds.widest_walk, CLOSEST if present else CLEAR, rng)
+        rivals = others[: rng.choice(len(odds.rivals), p=odds.rivals)]
+        spare = others[len(rivals) :] if present or rng.random() < 0.5 else [first, *others[len(rivals) :]]
+        machines = spare[: rng.choice(len(odds.machines), p=odds.machines)]
 
-        # Everything is summed as one long spectrum, so each microphone costs one inverse transform.
-        size = next_fast_len(samples + taps.shape[-1], real=True)
-        frequencies = torch.fft.rfftfreq(size, 1 / SAMPLE_RATE)
+        lead = min(samples // 3, 1.5 * SAMPLE_RATE) * (rng.random() < 0.3)  # recordings often open with noise alone
+        levels = [0, *np.clip(rng.normal(-1, 4.5, len(rivals)), -12, 12)]
+        voices = [
+            mixer.add_talker(self._turn(samples, int(lead * rng.uniform(0.3, 1)), rng), place, level)
+            for place, level in [*zip([first, *rivals], levels, strict=True)][not present :]
+        ]
+        for place in machines:
+            mixer.add_machine(self.noise(samples, rng), place, rng.uniform(-20, 4))
+        if rng.random() < odds.diffuse:
+            babble = rng.random() < 0.15
+            sound = sum(self.voice(samples, rng) for _ in range(3)) if babble else self.noise(samples, rng)
+            mixer.add_diffuse(torch.as_tensor(sound), rng.uniform(-32, -2 if voices or not babble else -20))
+        mixer.add_sensor_noise(rng.uniform(-45, -18) if rng.random() < 0.8 else rng.uniform(-18, -4))
 
-        # Real recordings often open with noise alone.
-        lead = min(samples // 3, 1.5 * SAMPLE_RATE) * (rng.random() < 0.4)
+        nobody = Voice.silent(samples)
+        voices = [*[nobody] * (not present), *voices, *[nobody] * MAX_TALKERS][:MAX_TALKERS]
+        parts = voices[0].heard, voices[0].direct, sum(voice.direct for voice in voices)
+        mixture, (target, direct, speech) = mixer.record(parts)
+        misplaced = white_noise(rng, len(order), 3) * rng.choice([0, 0.0007]) @ grid.projection
+        positions = (room.positions[order] + misplaced) * rng.normal(1, 0.015)
+        azimuth, elevation = self._stated(first, [*rivals, *machines] if present else rivals, grid, rng)
+        directions, speaking = (torch.stack([getattr(v, name) for v in voices]) for name in ("directions", "speaking"))
+        return Example(mixture, target, positions, azimuth, elevation, direct, speech, directions, speaking)
 
-        def image(source: Source, at: int, decibels: float) -> Tensor:
-            start = int(lead * rng.uniform(0.3, 1)) if source is self.voice else 0
-            dry = pad(source(samples - start, rng) * _turn(samples - start, rng), (start, 0))
-            spectrum = torch.fft.rfft(dry, size) * _timbre(frequencies, rng)
-            return _at_level(spectrum * torch.fft.rfft(taps[at], size), decibels)
+    def _turn(self, samples: int, lead: int, rng: np.random.Generator) -> Tensor:
+        """A dry voice (time,) at unit power, that goes on throughout or for one turn, which may be a single word."""
+        span = samples - lead
+        if rng.random() < self.odds.short_turn:
+            span = min(span, int(rng.uniform(0.35, 1) * SAMPLE_RATE + span * rng.random() ** 1.5))
+        start = int(rng.integers(lead, samples - span + 1))
+        dry, since = self.voice(span, rng), torch.arange(span)
+        dry = dry * (torch.minimum(since, span - since) / 160).clamp_max(1)
+        return pad(dry, (start, samples - start - span))
 
-        present = not others or rng.random() > 0.1
-        target = image(self.voice, place, 0) * present
-        rest = torch.zeros_like(target)
-        for _ in range(min(len(others), rng.choice(3, p=[0.08, 0.69, 0.23]))):
-            rest += image(self.voice, others.pop(), np.clip(rng.normal(-1, 4.5), -12, 12))
-        if others and rng.random() < 0.2:
-            rest += image(self.noise, others.pop(), rng.uniform(-18, 3))
-        if rng.random() < 0.4:
-            diffuse = torch.fft.rfft(diffuse_noise(MicArray(positions), samples, SAMPLE_RATE, rng), size)
-            rest += _at_level(diffuse * random_colour(rng, frequencies), rng.uniform(-35, -3))
-        sensor = torch.fft.rfft(white_noise(rng, len(positions), samples), size)
-        rest += _at_level(sensor, rng.uniform(-40, -15) if rng.random() < 0.7 else rng.uniform(-15, -3))
-
-        response = _microphone_responses(len(positions), frequencies, rng)
-        signals = torch.fft.irfft(torch.cat([(target + rest) * response, target[:1] * response[:1]]), size)
-        signals = signals[:, :samples] / signals[0].std()
-        misplaced = positions + white_noise(rng, *positions.shape) * rng.choice([0, 0.0007])
-        return Example(signals[:-1], signals[-1], misplaced * rng.normal(1, 0.015), azimuth, elevation)
-
-
-def _turn(samples: int, rng: np.random.Generator) -> Tensor:
-    """A gate (time,) that is mostly open throughout, but at times only for one turn in a conversation."""
-    span = samples if rng.random() < 0.75 else int(rng.integers(min(samples // 2, SAMPLE_RATE), samples))
-    since = torch.arange(samples) - int(rng.integers(samples - span + 1))
-    return (torch.minimum(since, span - since) / 160).clamp(0, 1)
-
-
-def _timbre(frequencies: Tensor, rng: np.random.Generator) -> Tensor:
-    """(freq,): a ripple that makes a few voices into many, and at times a small loudspeaker's lack of bass."""
-    ripple = 10 ** (rng.uniform(0, 0.25) * smooth_random(rng, (1, 10), (1, len(frequencies)))[0])
-    return ripple * frequencies**2 / (frequencies**2 + rng.uniform(100, 400) ** 2) if rng.random() < 0.15 else ripple
-
-
-def _at_level(spectrum: Tensor, decibels: float) -> Tensor:
-    return spectrum * (10 ** (decibels / 20) / (torch.view_as_real(spectrum[0]).norm() + 1e-20))
-
-
-def _gaps(positions: Tensor, angles: Tensor, aims: Tensor) -> Tensor:
-    """Degrees (place, aim) that the array can tell apart: along the axis for a line, else in azimuth."""
-    _, extents, axes = torch.linalg.svd(positions - positions.mean(0))
-    if extents[1] > 0.15 * extents[0]:
-        return angle_between(angles[:, None, 0], aims[:, 0])
-    cosines, aimed = (unit_vector(*pairs.T) @ axes[0] for pairs in (angles, aims))
-    return (cosines[:, None] - aimed).abs().rad2deg() * 1.2
+    def _stated(
+        self, place: Place, others: list[Place], grid: DirectionGrid, rng: np.random.Generator
+    ) -> tuple[Tensor, Tensor]:
+        """The angles as a user or the localizer gives them: a little wrong, but nearer the target than any other."""
+        azimuth, elevation = place.angles.mean(0)
+        error = self.direction_error * (rng.normal(0, 0.2) if rng.random() < 0.65 else rng.uniform(-1.2, 1.2))
+        gaps = [float(angle_between(other.angles[:, 0], azimuth).min()) for other in others]
+        if grid.rank == 1:
+            gaps = [57 * _gap(place, other, grid) for other in others]
+            heard = grid.unit_vector(unit_vector(azimuth, elevation) @ grid.projection)
+            if min(gaps, default=90) < 30 or abs(elevation) > 30:
+                azimuth = heard[1].atan2(heard[0]).rad2deg()
+            elevation = 0 * elevation
+        elif abs(elevation) < UNSTATED and min(gaps, default=90) > 20 and rng.random() < 0.3:
+            elevation = 0 * elevation
+        elif grid.rank == 2:  # a plane hears the cosine, and not the sign
+            side = elevation.sign() if rng.random() < 0.3 else 1
+            elevation = side * (elevation.deg2rad().cos() + rng.normal(0, 0.035)).clamp(0, 1).acos().rad2deg()
+        else:
+            elevation = (elevation + rng.normal(0, 4)).clamp(-90, 90)
+        limit = 0.35 * max(min(gaps, default=90), 6)
+        return azimuth + float(np.clip(error, -limit, limit)), elevation
 
 
-def _microphone_responses(count: int, frequencies: Tensor, rng: np.random.Generator) -> Tensor:
-    """(mic, freq): each capsule's error in gain and phase, and at times the band limit of a lower sample rate."""
-    spread = rng.choice([0, 0.03, 0.08], p=[0.35, 0.4, 0.25])
-    gain, phase = spread * smooth_random(rng, (2 * count, 6), (2 * count, len(frequencies))).view(2, count, -1)
-    band = frequencies <= rng.choice([8000, 5500, 4000], p=[0.9, 0.03, 0.07])
-    return torch.polar(gain.exp(), phase * (0.3 + frequencies / 3000)) * band
+def _places_apart(
+    places: list[Place], grid: DirectionGrid, widest_walk: int, clearance: float, rng: np.random.Generator
+) -> list[Place]:
+    """Places in random order, with any walk cut short. None is within `clearance` of the first."""
+    chosen: list[Place] = []
+    for index in rng.permutation(len(places)):
+        place = places[index]
+        if len(place.angles) > SWAY_POINTS:
+            points = rng.integers(4, widest_walk + 1)
+            span = torch.arange(points) + int(rng.integers(len(place.angles) - points + 1))
+            span = span.flip(0) if rng.random() < 0.5 else span
+            place = Place(*(part[span] for part in place))
+        gaps = [_gap(place, other, grid) for other in chosen]
+        if not gaps or (gaps[0] >= clearance and min(gaps) >= CLOSEST):
+            chosen.append(place)
+    return chosen
+
+
+def _gap(first: Place, second: Place, grid: DirectionGrid) -> float:
+    """The least difference in slowness."""
+    ours, theirs = (unit_vector(*place.angles.T) @ grid.projection for place in (first, second))
+    return float((ours[:, None] - theirs).norm(dim=-1).min())

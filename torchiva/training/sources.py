@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
 import torch
+from scipy import fft
 from torch import Tensor
-from torch.nn.functional import interpolate
+from torch.nn.functional import interpolate, max_pool1d, pad
 
 from torchiva.core.stft import STFT
 from torchiva.io.audio import read_audio
@@ -19,6 +21,9 @@ from torchiva.training.bank import SAMPLE_RATE
 
 Source = Callable[[int, np.random.Generator], Tensor]
 """Maps a length in samples to a signal (time,) of any level."""
+
+SUFFIXES = (".wav", ".flac", ".ogg")
+PAUSE_FRAME, PAUSE_REACH = 320, 9  # samples in a frame, and frames kept on each side of a sound
 
 _STFT = STFT(512, 256)
 _FREQUENCIES = _STFT.frequencies(SAMPLE_RATE, torch.empty(0))[:, None]
@@ -53,8 +58,8 @@ def synthetic_voice(samples: int, rng: np.random.Generator) -> Tensor:
 
 
 def synthetic_noise(samples: int, rng: np.random.Generator) -> Tensor:
-    """Something that is not a voice: a steady or surging hiss, clatter, or held tones."""
-    kind = rng.choice(["steady", "surging", "clatter", "tones"])
+    """Something that is not a voice: a steady or surging hiss, clatter, held tones, or music."""
+    kind = rng.choice(["steady", "surging", "clatter", "tones", "music"])
     spectrum = _STFT(white_noise(rng, samples))
     bins, frames = spectrum.shape
     if kind == "surging":
@@ -68,7 +73,23 @@ def synthetic_noise(samples: int, rng: np.random.Generator) -> Tensor:
         phase = 2 * math.pi * interpolate(notes[None], samples)[0].cumsum(-1).div(SAMPLE_RATE).frac().float()
         tones = sum(rng.random() * (harmonic * phase).sin().sum(0) for harmonic in range(1, 7))
         spectrum = 0.05 * spectrum + _STFT(torch.as_tensor(tones))
+    if kind == "music":
+        spectrum = 0.02 * spectrum + _STFT(sum(_melody(samples, rng) for _ in range(rng.integers(1, 4))))  # type: ignore[arg-type]
     return _STFT.inverse(spectrum * random_colour(rng, _FREQUENCIES[:, 0])[:, None], samples)
+
+
+def _melody(samples: int, rng: np.random.Generator) -> Tensor:
+    """Notes of a scale, struck or bowed, with one instrument's partials. A bell's are not harmonic."""
+    beat = int(SAMPLE_RATE * rng.uniform(0.12, 0.7))
+    pitches = rng.uniform(60, 500) * 2 ** (rng.integers(0, 15, (samples // beat + 1, 1)) / 12)
+    seconds = torch.arange(beat) / SAMPLE_RATE
+    vibrato = rng.choice([0, 0.01]) * (2 * math.pi * 5.5 * seconds).sin() / (2 * math.pi * 5.5)
+    envelope = (-seconds * rng.uniform(0, 14)).exp() * (seconds / rng.uniform(0.002, 0.06)).clamp_max(1)
+    notes, stretch, slope = torch.zeros(len(pitches), beat), rng.choice([1, 1, 1.37]), rng.uniform(0.3, 1.5)
+    for partial in range(1, 11):
+        hertz = torch.from_numpy(pitches * partial**stretch).float()
+        notes += (2 * math.pi * hertz * (seconds + vibrato)).sin() * (hertz < 7500) * rng.random() / partial**slope
+    return (notes * envelope).flatten()[:samples]
 
 
 def random_colour(rng: np.random.Generator, frequencies: Tensor) -> Tensor:
@@ -77,31 +98,63 @@ def random_colour(rng: np.random.Generator, frequencies: Tensor) -> Tensor:
     return (1 + frequencies / rng.uniform(60, 600)) ** -rng.uniform(0, 1.2) * 10 ** (0.15 * ripple)
 
 
-class FolderSource:
-    """Random excerpts of WAV and FLAC files, at 16 kHz, played up to 12 % fast or slow. Short files are looped."""
+def rfft(signal: Tensor, size: int) -> Tensor:
+    """SciPy keeps its plans, and so is several times quicker than torch when sizes keep changing."""
+    return torch.from_numpy(fft.rfft(signal.numpy(), size))
 
-    def __init__(self, files: list[Path]) -> None:
-        self.files = files
+
+def irfft(spectrum: Tensor, size: int) -> Tensor:
+    return torch.from_numpy(fft.irfft(spectrum.numpy(), size))
+
+
+def resample(signal: Tensor, samples: int) -> Tensor:
+    """Stretch (..., time) to this length, keeping the band that both rates hold."""
+    return irfft(rfft(signal, signal.shape[-1]), samples) * (samples / signal.shape[-1])
+
+
+@dataclass
+class FolderSource:
+    """Random excerpts at 16 kHz and unit power, played fast or slow. Short files are looped.
+
+    Attributes:
+        folders: The files of each. Every folder is drawn equally often, whatever its size.
+        is_speech: Speech has its long pauses cut, and its speed changed by up to 12 %. Noise changes by up to 40 %.
+    """
+
+    folders: list[list[Path]]
+    is_speech: bool
 
     @classmethod
-    def split(cls, folder: Path) -> tuple[FolderSource, FolderSource]:
-        """Sources for training and, from every sixteenth file under `folder`, for validation."""
-        files = sorted(path for path in folder.rglob("[!.]*") if path.suffix.lower() in (".wav", ".flac"))
-        if not files:
-            raise ValueError(f"found no WAV or FLAC files under {folder}")
-        held_out = files[15::16]
-        return cls(sorted(set(files) - set(held_out))), cls(held_out or files)
+    def split(cls, folders: list[Path], is_speech: bool) -> tuple[FolderSource, FolderSource]:
+        """Sources for training and, from every sixteenth file under each folder, for validation."""
+        training, validation = [], []
+        for folder in folders:
+            files = sorted(path for path in folder.rglob("[!.]*") if path.suffix.lower() in SUFFIXES)
+            if not files:
+                raise ValueError(f"found no WAV, FLAC or Ogg files under {folder}")
+            training.append(sorted(set(files) - set(files[15::16])))
+            validation.append(files[15::16] or files)
+        return cls(training, is_speech), cls(validation, is_speech)
 
     def __call__(self, samples: int, rng: np.random.Generator) -> Tensor:
-        signal, rate = _read_first_channel(self.files[rng.integers(len(self.files))])
-        span = round(samples * rate / SAMPLE_RATE * rng.integers(44, 57) / 50)
+        files = self.folders[rng.integers(len(self.folders))]
+        signal = _read(files[rng.integers(len(files))], self.is_speech)
+        speed = rng.uniform(0.88, 1.12) if self.is_speech else rng.uniform(0.6, 1.4)
+        size = fft.next_fast_len(samples, real=True)
+        span = fft.next_fast_len(round(size * speed), real=True)
         excerpt = signal[(torch.arange(span) + int(rng.integers(len(signal)))) % len(signal)]
-        return torch.fft.irfft(torch.fft.rfft(excerpt), samples)
+        return resample(excerpt.float(), size)[:samples]
 
 
-@lru_cache(maxsize=256)
-def _read_first_channel(path: Path) -> tuple[Tensor, int]:
+@lru_cache(maxsize=2048)
+def _read(path: Path, is_speech: bool) -> Tensor:
+    """The first channel in half precision, without digital silence or, for speech, long pauses."""
     waveform, rate = read_audio(path)
     if not waveform[0].any():
         raise ValueError(f"{path} is empty or silent")
-    return waveform[0].clone(), rate
+    signal = waveform[0] if rate == SAMPLE_RATE else resample(waveform[0], len(waveform[0]) * SAMPLE_RATE // rate + 1)
+    frames = pad(signal, (0, -len(signal) % PAUSE_FRAME)).view(-1, PAUSE_FRAME)
+    power = frames.square().mean(1)
+    nearby = max_pool1d(power[None], 2 * PAUSE_REACH + 1, 1, PAUSE_REACH)[0]
+    signal = frames[nearby >= power.mean() * (0.02 if is_speech else 1e-6)].flatten()
+    return (signal / signal.square().mean().sqrt()).half()

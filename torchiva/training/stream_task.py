@@ -1,4 +1,4 @@
-"""Training the causal pilot network, by running the very steps that a live stream takes."""
+"""Training the causal mask network, by running the very steps that a live stream takes."""
 
 from __future__ import annotations
 
@@ -6,15 +6,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits, max_pool1d, pad
 
-from torchiva.core.checks import full_precision
+from torchiva.core.precision import full_precision
 from torchiva.networks.mask import MaskNetwork
-from torchiva.streaming.adaptation import Tracker
+from torchiva.streaming.adaptation import Adaptation
 from torchiva.streaming.live_filter import LiveFilter
 from torchiva.training.bank import SAMPLE_RATE
-from torchiva.training.module import Training, error_db, gains
+from torchiva.training.module import Training, compressed, error_db, gains, spectral_error_db, wanted
 from torchiva.training.scenes import Example
 
-SETTLED, PILOT, TREBLE, PRESENCE, ABSENT = 0.4, 0.4, 0.15, 4.0, 0.3  # weights, beside 1 for the whole output
+SETTLED, ESTIMATE, COMPRESSED, PRESENCE, ABSENT = 0.4, 0.4, 0.4, 4.0, 0.3  # weights, beside 1 for the whole output
 UNKNOWNS = 8  # half of a live stream's, which makes a step much quicker
 HELD_BLOCKS = 5  # for which a talker still counts as present
 ACTIVE = 0.02  # of the power of the target's loudest block
@@ -28,24 +28,25 @@ class StreamTraining(Training):
 
         The start rules the SNR of the whole clip, so each second's SNR is scored too.
         """
-        tracker = Tracker(self.network, batch.positions, SAMPLE_RATE, UNKNOWNS)
-        live, lessons = LiveFilter(tracker, tracker.stft.hop), list[tuple[Tensor, Tensor]]()
-        angles = torch.stack([batch.azimuth, batch.elevation], 1)
-        speech = live.run(pad(batch.mixture, (0, live.delay)), angles, live.start(), lessons)[0][:, live.delay :]
-        pilot, presence = torch.cat([part for part, _ in lessons], -1), torch.stack([part for _, part in lessons], -1)
+        adaptation = Adaptation(self.network, batch.positions, SAMPLE_RATE, UNKNOWNS)
+        stft, log = adaptation.stft, list[tuple[Tensor, Tensor]]()
+        live, angles = LiveFilter(adaptation, stft.hop), torch.stack([batch.azimuth, batch.elevation], 1)
+        speech = live.run(pad(batch.mixture, (0, live.delay)), angles, live.start(angles), log)[0][:, live.delay :]
+        estimate, presence = torch.cat([part for part, _ in log], -1), torch.stack([part for _, part in log], -1)
         with full_precision(speech):
-            target, present = batch.target, batch.target.any(-1, keepdim=True)
+            target = wanted(self.network, batch)
+            present = target.any(-1, keepdim=True)
             scale = target.where(present, 3 * batch.mixture[:, 0])
             seconds = (part.unfold(-1, min(SAMPLE_RATE, part.shape[-1]), SAMPLE_RATE // 2) for part in (speech, target))
-            frames = tracker.stft(torch.stack([target, scale]))[..., : pilot.shape[-1]]
+            frames = stft(torch.stack([speech, target, scale]))[..., : estimate.shape[-1]]
             signal = (
                 error_db(speech, target, scale)
                 + SETTLED * error_db(next(seconds), next(seconds), scale[:, None]).mean(-1)
-                + PILOT * error_db(*(torch.view_as_real(part).flatten(1) for part in (pilot, *frames)))
-                + TREBLE * error_db(speech.diff(), target.diff(), scale.diff())
+                + ESTIMATE * spectral_error_db(estimate, *frames[1:])
+                + COMPRESSED * spectral_error_db(*compressed(frames / stft.window_energy**0.5))
             )
-            power = pad(target, (0, live.delay)).unfold(-1, tracker.block, tracker.block).square().mean(-1)
+            power = pad(target, (0, live.delay)).unfold(-1, adaptation.block, adaptation.block).square().mean(-1)
             active = max_pool1d(pad(power, (HELD_BLOCKS - 1, 0)), HELD_BLOCKS, 1) > ACTIVE * power.amax(-1, True)
             loss = (signal * torch.where(present[:, 0], 1, ABSENT)).mean()
             loss = loss + PRESENCE * binary_cross_entropy_with_logits(presence, active.to(presence.dtype))
-        return loss, {"gain": gains(speech, batch), "presence": (presence > 0) == active}
+        return loss, {"gain": gains(speech, target, batch), "presence": (presence > 0) == active}

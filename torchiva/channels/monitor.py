@@ -1,0 +1,97 @@
+"""The channel stage for streams: the same tests as for clips, on running averages, a block at a time."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchiva.channels import levels
+from torchiva.channels.coherence import LOW_BINS, LowBand, polarity
+from torchiva.channels.judge import SILENT_POWER, Judgement, channel_power, dead_channels, inner_products, judge
+from torchiva.core.stft import STFT
+
+SILENCE = 1e-10  # of the running power; below it, nothing is learned or forgotten
+RECENT = 0.85  # the share of the low band's evidence that each block keeps: about 0.6 s
+DECAYING_CHANCE = 0.7
+FEWEST_FRAMES = 8  # from which channels are compared with each other
+HELD_BLOCKS = 20  # for which a channel stays out after its last fault
+THUMP, LONGEST_THUMP = 4.0, 12  # times the power above 60 Hz, and blocks
+GAIN_STEP = 0.1  # the most by which a block moves a channel's log power
+
+
+class ChannelMonitor(NamedTuple):
+    """What a stream knows of its channels. Every tensor has the batch first.
+
+    Attributes:
+        gram: (batch, mic, mic), the running inner products of each pair, over `blocks` (batch, mic) sound blocks.
+        log_gains: (batch, mic), of each channel's power over a typical one's.
+        sign: (batch, mic), -1 where the polarity is reversed.
+        out: (batch, mic), for how many more blocks each channel is left out.
+        thumping: (batch,), blocks in a row that held a thump.
+    """
+
+    gram: Tensor
+    blocks: Tensor
+    low: LowBand
+    log_gains: Tensor
+    sign: Tensor
+    out: Tensor
+    thumping: Tensor
+
+    @classmethod
+    def start(cls, positions: Tensor) -> ChannelMonitor:
+        """For `positions` (batch, mic, 3)."""
+        zeros = torch.zeros_like(positions[..., 0])
+        gram = zeros[..., None] * zeros[:, None]
+        phases = gram[:, None].repeat(1, LOW_BINS.stop - LOW_BINS.start, 1, 1).to(gram.dtype.to_complex())
+        low = LowBand(phases, zeros[:, None].repeat(1, 2, 1), zeros[:, 0])
+        return cls(gram, zeros, low, zeros, zeros + 1, zeros, zeros[:, 0])
+
+    def updated(
+        self, block: Tensor, x: Tensor, stft: STFT, gaps: Tensor, forget: float
+    ) -> tuple[ChannelMonitor, Judgement, Tensor]:
+        """Take in the newest `block` (batch, mic, time) and its frames `x` (batch, mic, freq, frame).
+
+        Args:
+            gaps: (batch, mic, mic), in metres.
+            forget: The share of the running power that a block keeps.
+
+        Returns:
+            The new monitor, its judgement, and whether the block is one to learn from: (batch,), 0 or 1.
+        """
+        latest, powers = inner_products(block), levels.band_powers(x)
+        heard = latest.amax((1, 2)) > SILENCE * self.gram.amax((1, 2)) + SILENT_POWER
+        above = torch.view_as_real(x[:, :, LOW_BINS.start :]).square().sum((2, 4)).mean(2) / (
+            stft.window_energy * stft.n_fft / 2
+        )
+        thumping = (self.thumping + 1) * (channel_power(latest).amin(1) > THUMP * above.amax(1))
+        heard = heard & ((thumping == 0) | (thumping > LONGEST_THUMP))
+        audible = heard.to(block.dtype)
+
+        low = LowBand.of(x, heard[:, None].expand(-1, x.shape[-1])).after(self.low, RECENT**audible)
+        unrelated = low.unrelated(gaps, DECAYING_CHANCE) & (low.frames >= FEWEST_FRAMES)[:, None]
+        agreement = low.agreement(gaps)
+        sign = self.sign * polarity(agreement * self.sign[:, None] * self.sign[..., None])
+
+        is_first = self.blocks == 0
+        dead = dead_channels(channel_power(latest))
+        logs = levels.relative_gains(powers.sum(2, keepdim=True), ~(dead | unrelated)[:, None])[:, 0]
+        log_gains = logs.nan_to_num().where(is_first, self.log_gains)
+        dead = dead | levels.dropouts(powers, log_gains.exp()).any(1)
+        live = ~(dead | unrelated)[:, None].expand(-1, x.shape[-1], -1)
+        swamped = levels.swamping(powers, log_gains.exp(), live, gaps)[0].any(1)
+        log_gains = log_gains + (logs - log_gains).nan_to_num().clamp(-GAIN_STEP, GAIN_STEP) * audible[:, None]
+
+        failing = (dead | unrelated | swamped) & heard[:, None]
+        out = (self.out - audible[:, None]).clamp_min(0).where(~failing, HELD_BLOCKS)
+        too_few = ((out == 0).sum(1) < 2)[:, None]
+        faulty = (out > 0) & (failing | ~too_few)
+
+        sound = audible[:, None] * ~failing
+        blocks = self.blocks * forget**sound + sound
+        rate = sound / blocks.clamp_min(1)
+        gram = self.gram.lerp(latest, (rate[:, None] * rate[..., None]).sqrt())
+        monitor = ChannelMonitor(gram, blocks, low, log_gains, sign, out, thumping)
+        return monitor, judge(gram, faulty=faulty), audible

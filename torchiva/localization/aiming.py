@@ -1,0 +1,131 @@
+"""Aiming at one talker, from the localizer's detections: finding their elevation, and following them."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchiva.geometry.grid import DirectionGrid
+from torchiva.geometry.steering import unit_vector
+from torchiva.localization.detections import Detections
+from torchiva.networks.localizer import WIDTH, bump
+
+STEP = 2.5  # degrees between the elevations that are tried
+AZIMUTH_ERROR = 0.17  # radians by which a stated azimuth is usually wrong, at most
+SCATTER = 0.04  # of a detection's slowness
+ENOUGH = 0.6  # evidence, in sure blocks, that outweighs the horizontal plane
+# Following. Distances are slownesses, and times are blocks.
+GATE, GATE_GROWTH, WIDEST_GATE = 0.17, 0.004, 0.5  # how far from the expected place the talker may turn up
+POSITION_GAIN, VELOCITY_GAIN, FASTEST, COASTING = 0.5, 0.06, 0.06, 0.93
+RIVAL_MEMORY = 0.993  # about 14 s
+
+
+def elevation_votes(detections: Detections, azimuth: Tensor, grid: DirectionGrid) -> Tensor:
+    """The evidence (batch, elevation) for a talker at `azimuth` (batch,) at each elevation that the array can tell."""
+    meridian = unit_vector(azimuth[:, None], _elevations(grid, azimuth))
+    offsets = detections.slowness.flatten(1, 2)[:, :, None] - grid.slowness(meridian)[:, None]
+    sideways = grid.slowness(unit_vector(azimuth + 90, torch.zeros_like(azimuth)))[:, None, None]
+    across = (offsets * sideways).sum(-1)
+    along_squared = (offsets.square().sum(-1) - across.square()).relu()
+    tolerance = AZIMUTH_ERROR * meridian[..., :2].norm(dim=-1)[:, None] + SCATTER
+    closeness = (-(across / tolerance).square() / 2 - along_squared / (2 * SCATTER**2)).exp()
+    return (closeness * detections.strength.flatten(1)[..., None].square()).sum(1)
+
+
+def best_elevation(votes: Tensor, grid: DirectionGrid) -> Tensor:
+    """(batch,) in degrees: the centre of the highest peak of `votes`, or 0 where they show nobody."""
+    elevations, (height, index) = _elevations(grid, votes), votes.max(1, keepdim=True)
+    near = (elevations - elevations[index]).abs() < 6 * STEP
+    weights = (votes - 0.7 * height).relu() * near
+    return ((weights * elevations).sum(1) / (weights.sum(1) + 1e-12)).where(height[:, 0] > ENOUGH, 0)
+
+
+def _elevations(grid: DirectionGrid, like: Tensor) -> Tensor:
+    lowest, highest = (0, 0) if grid.rank == 1 else sorted((0, 90 * grid.upward)) if grid.upward else (-90, 90)
+    return torch.arange(lowest, highest + STEP / 2, STEP, dtype=like.dtype, device=like.device)
+
+
+class Follower(NamedTuple):
+    """Where one talker is, by an alpha-beta filter that leaves other people's places alone.
+
+    Attributes:
+        slowness: (batch, 3).
+        velocity: (batch, 3), for each block.
+        quiet: (batch,), blocks since the talker was last heard, or -1 before the first time.
+        votes: (batch, elevation), gathered until then.
+        rivals: (batch, direction), from 0 to 1: where others have spoken lately.
+    """
+
+    slowness: Tensor
+    velocity: Tensor
+    quiet: Tensor
+    votes: Tensor
+    rivals: Tensor
+
+    @classmethod
+    def start(cls, azimuth: Tensor, elevation: Tensor, grid: DirectionGrid) -> Follower:
+        slowness, zeros = grid.slowness(unit_vector(azimuth, elevation)), torch.zeros_like(azimuth)[:, None]
+        votes, rivals = zeros * _elevations(grid, zeros), zeros * grid.points_like(zeros)[:, 0]
+        return cls(slowness, 0 * slowness, zeros[:, 0] - 1, votes, rivals)
+
+    def advanced(self, block: Detections, azimuth: Tensor, searching: bool, grid: DirectionGrid) -> Follower:
+        """Take in one `block` (batch, 1, PEAKS, ...). `searching` says that the start's elevation is unknown."""
+        waiting, slowness, votes = self.quiet < 0, self.slowness, self.votes
+        if searching:
+            votes = votes + elevation_votes(block, azimuth, grid)
+            slowness = grid.slowness(unit_vector(azimuth, best_elevation(votes, grid))).where(
+                waiting[:, None], slowness
+            )
+        expected, found, strength = slowness + self.velocity, block.slowness[:, 0], block.strength[:, 0]
+        offsets, shapes = found - expected[:, None], bump(grid.points_like(found), found)
+        gate = (GATE + self.quiet.relu() * (GATE_GROWTH + self.velocity.norm(dim=1))).clamp_max(WIDEST_GATE)
+        distances = offsets.norm(dim=-1)
+        taken = (shapes * self.rivals[:, None]).sum(-1) / (shapes.square().sum(-1) + 1e-6)
+        free = (1 - 2 * taken).relu().maximum((distances < WIDTH).to(taken.dtype))
+        weights = strength.square() * free * (1 - (distances / (gate + 0.1 * waiting)[:, None]) ** 4).relu()
+        weight, best = weights.max(1, keepdim=True)
+        weight = weight * (~waiting[:, None] | (votes.amax(1, keepdim=True) > ENOUGH) | (not searching))
+        error, heard = offsets.take_along_dim(best[..., None], 1)[:, 0], weight[:, 0] > 0.15
+
+        pull = POSITION_GAIN + (1 - POSITION_GAIN) * (self.quiet[:, None] / 5).abs().clamp_max(1)
+        push = VELOCITY_GAIN * ~waiting[:, None] / (1 + self.quiet.relu()[:, None] / 4)
+        velocity = self.velocity * (COASTING + (1 - COASTING) * weight.sqrt()) + push * weight * error
+        velocity = velocity * (FASTEST / velocity.norm(dim=1, keepdim=True).clamp_min(FASTEST))
+        is_other = (distances > GATE + WIDTH) & ~(heard[:, None] & (weights == weight))
+        others = (shapes * (strength.square() * is_other)[..., None]).amax(1)
+        rivals = (self.rivals * RIVAL_MEMORY).lerp(torch.ones_like(others), 0.3 * others)
+        quiet = (self.quiet + ~waiting).where(~heard, 0)
+        return Follower(expected + pull * weight.sqrt() * error, velocity, quiet, votes, rivals)
+
+
+def follow(detections: Detections, azimuth: Tensor, elevation: Tensor | None, grid: DirectionGrid) -> Tensor:
+    """The path (batch, block, 3), as unit vectors, of the talker who starts at these angles (batch,).
+
+    Between the blocks in which they are heard, it runs straight.
+    """
+    state = Follower.start(azimuth, torch.zeros_like(azimuth) if elevation is None else elevation, grid)
+    places, heard = [], []
+    for block in zip(*(part.detach().split(1, 1) for part in detections), strict=True):
+        state = state.advanced(Detections(*block), azimuth, elevation is None, grid)
+        places.append(state.slowness)
+        heard.append(state.quiet == 0)
+    paths = [bridged(*pair) for pair in zip(torch.stack(places, 1), torch.stack(heard, 1), strict=True)]
+    return grid.unit_vector(torch.stack(paths))
+
+
+def bridged(places: Tensor, weights: Tensor, blocks: float = 3.0) -> Tensor:
+    """Smooth `places` (block, 3) over about this many `blocks`, with straight lines where `weights` (block,) are 0."""
+    known = weights.nonzero()[:, 0]
+    if not len(known):
+        return places[:1].expand_as(places)
+    times = torch.arange(len(places), device=places.device)
+    after = torch.searchsorted(known, times).clamp_max(len(known) - 1)
+    before, after = known[(after - 1).clamp_min(0)], known[after]
+    share = ((times - before) / (after - before).clamp_min(1)).clamp(0, 1)[:, None].to(places.dtype)
+    filled, trust = places[before].lerp(places[after], share), weights.to(places.dtype)[:, None] + 0.05
+    reach = torch.arange(-round(2 * blocks), round(2 * blocks) + 1, dtype=places.dtype, device=places.device)
+    kernel = (-(reach / blocks).square() / 2).exp()[None, None]
+    sums = torch.nn.functional.conv1d(torch.cat([filled * trust, trust], 1).T[:, None], kernel, padding="same")[:, 0].T
+    return sums[:, :3] / sums[:, 3:]

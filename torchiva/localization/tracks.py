@@ -1,0 +1,121 @@
+"""From detections to people: one track for each, through pauses, shifts and walks.
+
+Stretches from one place are one person, and so are those that a walking person could have made. Distances are
+slownesses, and times are blocks of 96 ms.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+import numpy as np
+
+from torchiva.localization.stretches import Stretch, link
+
+SEAT = 0.135  # within which stretches come from one person
+SURE, SURE_BLOCKS = 0.5, 4  # a strength, and how many of a track's strongest blocks give its presence
+TALKER, POSSIBLE = 0.75, 0.3  # the presence from which a track is a person, and from which it is if a user says so
+RESTLESS, WALKED, LEANED = 0.06, 0.13, 0.35  # travel that hints at a walk, that shows one, and that a seat allows
+SETTLED = 3  # sure stretches, from which a seat is somebody's own
+PACE, LONGEST_STRIDE = 0.03, 1.7  # how far a walker can go in a block, and in any one pause
+SAME_HEIGHT = 0.05  # difference in the length of two slownesses
+
+
+@dataclass(eq=False)
+class Track:
+    """One source's stretches."""
+
+    stretches: list[Stretch] = field(default_factory=list)
+    weight: float = 0.0
+    centre: np.ndarray = field(default_factory=lambda: np.zeros(3))
+    walks: bool = False
+
+    def add(self, *stretches: Stretch) -> None:
+        for stretch in stretches:
+            self.weight += (weight := stretch.weights.sum())
+            self.centre = self.centre + (stretch.centre - self.centre) * weight / self.weight
+            self.stretches.append(stretch)
+
+    def joined(self, name: str) -> np.ndarray:
+        """One of `Stretch`'s four arrays, for all the stretches."""
+        return np.concatenate([getattr(stretch, name) for stretch in self.stretches])
+
+    def sure(self) -> list[Stretch]:
+        """Its stretches that are surely speech, in order of time."""
+        return sorted((each for each in self.stretches if each.strengths.max() > SURE), key=lambda each: each.blocks[0])
+
+    @property
+    def presence(self) -> float:
+        """The mean strength of its surest blocks. A long track needs more of them, as chance has had longer."""
+        strengths = self.joined("strengths")
+        count = max(SURE_BLOCKS, len(strengths) // 10)
+        return float(np.sort(strengths)[-count:].sum() / count)
+
+
+def find_tracks(slowness: np.ndarray, strength: np.ndarray) -> list[Track]:
+    """Every source among detections (block, peak, 3) and (block, peak), people first, and those who say most first."""
+    stretches = sorted(link(slowness, strength), key=lambda stretch: -stretch.weights.sum())
+    seats: list[Track] = []
+    for stretch in (stretch for stretch in stretches if stretch.travel <= WALKED):
+        if not (seat := _nearest(seats, stretch.centre[None])):
+            seats.append(seat := Track())
+        seat.add(stretch)
+
+    walkers: list[Track] = []
+    settled = [seat for seat in seats if len(seat.sure()) >= SETTLED]
+    for stretch in sorted((stretch for stretch in stretches if stretch.travel > WALKED), key=lambda s: s.blocks[0]):
+        owner = _nearest(settled, stretch.ends) if stretch.travel < LEANED else None
+        if not (owner := owner or next((each for each in walkers if _stride(each.stretches[-1], stretch) < 1), None)):
+            walkers.append(owner := Track(walks=True))
+        owner.add(stretch)
+    for walker in walkers:
+        while stop := next((seat for seat in seats if _is_a_stop(seat, walker, seats)), None):
+            walker.add(*stop.stretches)
+            seats.remove(stop)
+    return sorted(seats + walkers, key=lambda track: (-min(track.presence, TALKER), -track.weight))
+
+
+def _nearest(seats: list[Track], places: np.ndarray) -> Track | None:
+    """The seat that any of `places` (place, 3) lies in."""
+    gaps = [np.linalg.norm(seat.centre - places, axis=1).min() for seat in seats]
+    return seats[int(np.argmin(gaps))] if gaps and min(gaps) < SEAT else None
+
+
+def _stride(earlier: Stretch, later: Stretch) -> float:
+    """The way between two stretches, over the most that one person could cover."""
+    pause = later.blocks[0] - earlier.blocks[-1]
+    return float(np.linalg.norm(later.ends[0] - earlier.ends[1]) / min(LONGEST_STRIDE, SEAT + PACE * max(0, pause)))
+
+
+def _is_a_stop(seat: Track, walker: Track, seats: list[Track]) -> bool:
+    """Whether `seat` is only a place where the walker stood.
+
+    They must have had time to get there and away. It must lie on their path or, if it was used only once or twice,
+    at their height with nobody sitting in between.
+    """
+    visits, path = seat.sure(), walker.joined("places")[walker.joined("strengths") > SURE]
+    if not visits or not len(path):
+        return False
+    in_turn = sorted(
+        [(each, False) for each in walker.sure()] + [(each, True) for each in visits], key=lambda p: p[0].blocks[0]
+    )
+    strides = [_stride(a, b) for (a, is_visit), (b, next_is_visit) in pairwise(in_turn) if is_visit != next_is_visit]
+    if np.quantile(strides, 0.9) > 1:
+        return False
+    nearest = path[np.linalg.norm(path - seat.centre, axis=1).argmin()]
+    gap = np.linalg.norm(nearest - seat.centre)
+    if gap < SEAT:
+        return True
+    if len(visits) >= SETTLED or seat.presence < TALKER:
+        return False
+    others = [
+        other.centre
+        for other in seats
+        if other is not seat and len(other.sure()) >= SETTLED and other.presence >= TALKER
+    ]
+    is_blocked = any(max(np.linalg.norm(other - end) for end in (nearest, seat.centre)) < gap for other in others)
+    is_level = abs(np.linalg.norm(seat.centre) - np.median(np.linalg.norm(path, axis=1))) < SAME_HEIGHT
+    return not is_blocked and (
+        max(visit.travel for visit in visits) > RESTLESS or (is_level and gap < LONGEST_STRIDE * 0.7)
+    )

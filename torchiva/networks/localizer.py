@@ -1,0 +1,130 @@
+"""The localizer network: for each frame, where there is speech.
+
+It has two causal parts. One reads the spectrum alone, and marks the cells that hold a talker's direct sound. The other
+is shared by all directions of a grid, and reads the steered response of those cells.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from torchiva.core.precision import full_precision
+from torchiva.networks.bands import BANDS, BINS, spread_over_bins
+from torchiva.networks.history import CausalConv, History
+from torchiva.networks.steered import BLOCK, RESPONSE_BANDS, SPECTRUM_FEATURES, Cells
+
+LOOKAHEAD = 4 * BLOCK  # frames, of the output for clips
+WIDTH = 0.08  # of the Gaussian bump that marks a talker, as a slowness: 4.6 degrees
+STRIDE = 4  # bands in each row of the spectrum's hidden layers
+PEAK_MARGIN = 0.003  # keeps `1 - response` above its rounding error
+PRIOR = -5.0  # the logit of a talker in one direction, before training
+
+
+class Prediction(NamedTuple):
+    """Logits.
+
+    Attributes:
+        live: (batch, frame, direction), of a talker, from the frames up to the end of each one's block.
+        late: The same, LOOKAHEAD frames late, and so surer.
+        speech: (batch, band, frame), of a cell that a talker's direct sound fills.
+    """
+
+    live: Tensor
+    late: Tensor
+    speech: Tensor
+
+
+class SpeechMask(nn.Module):
+    """From (batch, frame, band, feature) to a logit (batch, band, frame), and a summary (batch, frame, channel)."""
+
+    def __init__(self, local: int, full: int) -> None:
+        super().__init__()
+        rows = BANDS // STRIDE
+        self.entry = CausalConv(SPECTRUM_FEATURES, local, height=2 * STRIDE, stride=STRIDE)
+        self.place = nn.Parameter(torch.zeros(rows * local))
+        self.before, self.after = CausalConv(local, local, 1, height=3), CausalConv(local, local, 2)
+        self.down, self.up = nn.Linear(rows * local, full), nn.Linear(full, rows * local)
+        self.temporal = nn.ModuleList(CausalConv(full, full, dilation) for dilation in (1, 2, 4, 8))
+        self.head = nn.Linear(local, STRIDE)
+
+    def forward(self, spectrum: Tensor, history: History) -> tuple[Tensor, Tensor]:
+        hidden = self.entry(spectrum.to(self.head.weight.dtype), history)
+        hidden = hidden + self.place.view(hidden.shape[2:]).to(hidden.dtype)
+        hidden = hidden + self.before(hidden.relu(), history)
+        summary = self.down(hidden.relu().flatten(2))[:, :, None]
+        for layer in self.temporal:
+            summary = summary + layer(summary.relu(), history)
+        summary = summary[:, :, 0].relu()
+        hidden = hidden + self.up(summary).view(hidden.shape)
+        hidden = hidden + self.after(hidden.relu(), history)
+        return self.head(hidden.relu()).flatten(2).mT, summary
+
+
+class LocalizerNetwork(nn.Module):
+    """One set of weights for any array, grid and sample rate.
+
+    Args:
+        widths: Channels for each group of bands, for the whole spectrum, and for each direction.
+    """
+
+    def __init__(self, widths: tuple[int, ...] = (32, 96, 32)) -> None:
+        super().__init__()
+        self.widths = tuple(widths)
+        local, full, each = widths
+        self.mask = SpeechMask(local, full)
+        self.scene = nn.Linear(full + 3 * RESPONSE_BANDS + 4, full)
+        self.sharpness, self.context = nn.Linear(full, RESPONSE_BANDS), nn.Linear(BLOCK * full, each)
+        self.peaks = nn.Linear(BLOCK * RESPONSE_BANDS, each, bias=False)
+        self.contrasts = nn.Linear(RESPONSE_BANDS, each, bias=False)
+        self.temporal = nn.ModuleList(CausalConv(each, each, dilation) for dilation in (1, 2, 4))
+        self.rivals = nn.ModuleList(nn.Linear(each, each) for _ in self.temporal)
+        self.head = nn.Linear(each, 2 * BLOCK)
+
+    def forward(self, cells: Cells, rank: int, history: History) -> Prediction:
+        """`rank` is that of the grid."""
+        speech, summary = self.mask(cells.spectrum, history)
+        with full_precision(speech):
+            speech = speech.to(cells.real.dtype)
+            response, mass = cells.response(spread_over_bins(speech.sigmoid(), BINS))
+        hidden = self._embed(response, mass, summary, cells.steering.count, rank)
+        for layer, rivals in zip(self.temporal, self.rivals, strict=True):
+            active = hidden.relu()
+            hidden = layer(active, history).add_(hidden).add_(rivals(active.amax(2, keepdim=True)))
+        logits = self.head(hidden.relu()).to(speech.dtype) + PRIOR
+        live, late = (part.mT.flatten(1, 2) for part in logits.chunk(2, -1))
+        return Prediction(live, late, speech)
+
+    def _embed(self, response: Tensor, mass: Tensor, summary: Tensor, count: Tensor, rank: int) -> Tensor:
+        """(batch, block, direction, channel), from two views of each band's `response` r.
+
+        One is a peak at the best direction, `((1 - max r) / (1 - r))^k` as in NormMUSIC, whose sharpness k is learned.
+        The other is `r - mean r`, in which a second source still shows.
+        """
+        dtype, (batch, _, frames, directions) = summary.dtype, response.shape
+        best, mean = response.amax(-1), response.mean(-1)
+        least_misfit = (1 + PEAK_MARGIN - best).log()
+        bands = torch.cat([0.7 * least_misfit + 0.7, 4 * (best - mean) - 1, 0.4 * (mass + 1e-3).log() + 1], 1).mT
+        array = torch.stack([count.log() - 1.4, *(torch.full_like(count, rank == each) for each in (1, 2, 3))], 1)
+        scene = self.scene(torch.cat([summary, bands.to(dtype), array[:, None].expand(-1, frames, -1).to(dtype)], -1))
+        scene = scene.relu()
+        sharpness = 12 * (self.sharpness(scene).mT.to(best.dtype) - 1).sigmoid()
+        offset = sharpness * least_misfit + 0.5 * (mass + 1e-6).log() + 1.5
+        peaks = offset[..., None].addcmul((1 + PEAK_MARGIN - response).log(), sharpness[..., None], value=-1).exp()
+        peaks = (
+            peaks.to(dtype).unflatten(2, (-1, BLOCK)).transpose(2, 3).reshape(batch, -1, frames // BLOCK * directions)
+        )
+        contrasts = response.unflatten(2, (-1, BLOCK)).sum(3)
+        contrasts = (contrasts - contrasts.mean(-1, keepdim=True)).to(dtype).flatten(2)
+        hidden = (self.peaks(peaks.mT) + self.contrasts(contrasts.mT)).unflatten(1, (-1, directions))
+        return hidden + self.context(scene.unflatten(1, (-1, BLOCK)).flatten(2))[:, :, None]
+
+    def settings(self) -> dict[str, Any]:
+        return {"widths": self.widths}
+
+
+def bump(points: Tensor, slowness: Tensor) -> Tensor:
+    """What the network should give (..., direction) at a grid's `points`, for a talker at `slowness` (..., 3)."""
+    return ((points - slowness[..., None, :]).square().sum(-1) / (-2 * WIDTH**2)).exp()

@@ -1,0 +1,128 @@
+"""What the localizer network sees: a recording's spectrum, and its steered response in each band.
+
+Geometry enters only through the steering. Nothing depends on the level, on a microphone's gain, or on the future.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import avg_pool1d
+
+from torchiva.geometry.steering import diffuse_coherence, steering_vectors
+from torchiva.networks.bands import band_mean, fit_bins
+from torchiva.networks.history import History
+
+BLOCK = 3  # frames that the network takes at a time: 96 ms
+FIRST_BIN = 8  # 125 Hz
+GROUP = 4  # neighbouring bins that share a steering vector
+RESPONSE_BANDS, GROUPS_IN_BAND = 28, 4  # of 250 Hz each, up to 7.1 kHz
+USED_BINS = slice(FIRST_BIN, FIRST_BIN + RESPONSE_BANDS * GROUPS_IN_BAND * GROUP)
+SPECTRUM_FEATURES = 4
+LOADING = 0.03  # of the diffuse field; less would sharpen a small array's beam, but magnify its errors
+LEVEL_FRAMES = 48  # 1.5 s, over which a band's usual level is taken
+RANGE = 1e-5  # of the ratios of powers that are told apart
+TINY = 1e-30
+
+
+class Steering(NamedTuple):
+    """What no signal changes.
+
+    Attributes:
+        whitening: Real (batch, group, mic, mic), for a diffuse field.
+        table: (batch, band, term, direction), whose product with a band's cross-spectra is its steered response.
+        count: (batch,), of usable microphones.
+    """
+
+    whitening: Tensor
+    table: Tensor
+    count: Tensor
+
+    @classmethod
+    def of(cls, positions: Tensor, usable: Tensor, points: Tensor, bin_hertz: float) -> Steering:
+        """For `positions` (batch, mic, 3), `usable` (batch, mic), and a grid's `points` (direction, 3)."""
+        kept, mics = usable.to(positions.dtype), positions.shape[1]
+        groups = torch.arange(RESPONSE_BANDS * GROUPS_IN_BAND, dtype=positions.dtype, device=positions.device)
+        frequencies = (FIRST_BIN + (GROUP - 1) / 2 + GROUP * groups) * bin_hertz
+        eye = torch.eye(mics, dtype=positions.dtype, device=positions.device)
+        field = diffuse_coherence(positions, frequencies) * kept[:, None, :, None] * kept[:, None, None, :]
+        root = torch.linalg.cholesky_ex(field + LOADING * eye).L
+        whitening = torch.linalg.solve_triangular(root, eye, upper=False) * kept[:, None, None, :]
+        waves = steering_vectors(positions, points, frequencies).mT
+        real, imag = _unit(whitening @ waves.real, whitening @ waves.imag)
+        terms = _outer_terms(real.contiguous(), imag.contiguous())
+        terms[:, :, mics:] *= 2  # each pair stands for its mirror too
+        return cls(whitening, terms.unflatten(1, (RESPONSE_BANDS, -1)).flatten(2, 3), kept.sum(1))
+
+
+class Cells:
+    """The cells of `planes` (batch, freq, 2 * mic, frame) on the mask network's STFT, in whole blocks.
+
+    Attributes:
+        spectrum: (batch, frame, band, SPECTRUM_FEATURES), on the mask network's bands.
+        audible: (batch, frame), false for digital silence.
+    """
+
+    def __init__(self, planes: Tensor, steering: Steering, history: History) -> None:
+        self.steering = steering
+        real, imag = fit_bins(planes).chunk(2, 2)
+        power = real.square().addcmul(imag, imag) + TINY
+        magnitude = power.sqrt()
+        self.spectrum, self.audible = _spectrum(power, magnitude, steering.count, history)
+        # The phase transform, whitening, and unit length again: each cell is then a direction alone.
+        phases = ((part[:, USED_BINS] / magnitude[:, USED_BINS]).unflatten(1, (-1, GROUP)) for part in (real, imag))
+        self.real, self.imag = _unit(*(steering.whitening[:, :, None] @ part for part in phases))
+
+    def response(self, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """Each band's mean `|a^H u|^2`, for cells `u` and steering vectors `a` of unit length after whitening.
+
+        Args:
+            weights: (batch, freq, frame), how much each cell counts.
+
+        Returns:
+            The response (batch, band, frame, direction), from 0 to 1, and the bands' mean weights (batch, band, frame).
+        """
+        weights = weights[:, USED_BINS].unflatten(1, (RESPONSE_BANDS, -1))
+        mass = weights.mean(2)
+        shares = weights / (weights.shape[2] * mass[:, :, None] + 1e-6)
+        terms = _outer_terms(self.real, self.imag, shares.view(*self.real.shape[:3], 1, -1))
+        return terms.unflatten(1, (RESPONSE_BANDS, -1)).flatten(2, 3).mT @ self.steering.table, mass
+
+
+def _spectrum(power: Tensor, magnitude: Tensor, count: Tensor, history: History) -> tuple[Tensor, Tensor]:
+    """The log of each band's power over its usual one, over the frame's, and over the usual frame's.
+
+    The fourth feature is how unevenly the microphones hear a cell, which tells reverberation from direct sound.
+    """
+    total = power.sum(2)
+    unevenness = 1 - magnitude.sum(2).square() / (count[:, None, None] * total)
+    level = band_mean(total).mT
+    usual = avg_pool1d(history.extend(level, LEVEL_FRAMES - 1).mT.sqrt(), LEVEL_FRAMES, 1).mT.square()
+    scales = usual, level.mean(2, keepdim=True), usual.mean(2, keepdim=True)
+    ratios = [0.3 * (level / (scale + TINY) + RANGE).log() + 0.5 for scale in scales]
+    spread = 0.7 * (band_mean(unevenness).mT.clamp_min(0) + 3e-3).log() + 2
+    audible = level.amax(2) > 100 * TINY
+    return torch.stack([*ratios, spread], -1) * audible[..., None, None], audible
+
+
+def _unit(real: Tensor, imag: Tensor) -> tuple[Tensor, Tensor]:
+    """Complex vectors (..., mic, any), scaled to unit length."""
+    scale = (real.square().addcmul(imag, imag).sum(-2, keepdim=True) + 1e-12).rsqrt()
+    return real * scale, imag * scale
+
+
+def _outer_terms(real: Tensor, imag: Tensor, weights: Tensor | None = None) -> Tensor:
+    """The mic * mic real numbers that make up `u u^H`, the diagonal first: (..., mic, any) to (..., term, any).
+
+    With `weights`, they are summed over the third axis from last.
+    """
+    terms = []
+    for shift in range(real.shape[-2]):
+        (a, b), (c, d) = (
+            (real[..., part, :], imag[..., part, :]) for part in (slice(shift, None), slice(real.shape[-2] - shift))
+        )
+        products = [(a * c).addcmul_(b, d), *([(b * c).addcmul_(a, d, value=-1)] if shift else [])]
+        terms += [product if weights is None else (product * weights).sum(-3) for product in products]
+    return torch.cat(terms, -2)
