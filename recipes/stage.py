@@ -55,8 +55,11 @@ class Stage:
         offsets = np.stack([distance * np.cos(turn), distance * np.sin(turn), height + 0 * turn], -1)
         return offsets + np.array([*self.room.centre[:2], 0])
 
-    def play(self, dry: np.ndarray, path: np.ndarray, is_person: bool = True) -> np.ndarray:
-        """(mic, time): `dry` (time,) along `path` (point, 3). A person also sways, and looks past the array."""
+    def play(self, dry: np.ndarray, path: np.ndarray, is_person: bool = True, with_direct: bool = False):
+        """(mic, time): `dry` (time,) along `path` (point, 3). A person also sways, and looks past the array.
+
+        `with_direct` gives the direct sound (time,) at the first microphone too.
+        """
         path, facing = np.atleast_2d(path), None
         if is_person:
             turns = 2 + len(dry) // RATE
@@ -68,16 +71,19 @@ class Stage:
             facing = 0.3 * look / np.linalg.norm(look)
         count = 1 + int(np.linalg.norm(np.diff(path, axis=0), axis=1).sum() / STEP)
         microphones = (self.array.positions - self.array.positions.mean(0)).numpy()
-        taps = arrivals.responses(self.acoustics, microphones, _stretch(path, count), RATE, facing=facing, aligned=True)
-        heard, progress = (
-            np.zeros((len(microphones), len(dry) + taps.shape[-1]), np.float32),
-            np.linspace(0, count - 1, len(dry)),
+        points = _stretch(path, count)
+        taps, direct = (
+            arrivals.responses(each, microphones, points, RATE, facing=facing, aligned=True)
+            for each in (self.acoustics, self.acoustics.direct_only(self.acoustics.seconds))
         )
+        taps = np.concatenate([taps, direct[:, : int(with_direct)]], 1)
+        heard = np.zeros((taps.shape[1], len(dry) + taps.shape[-1]), np.float32)
+        progress = np.linspace(0, count - 1, len(dry))
         for index, response in enumerate(taps):
             start, stop = np.searchsorted(progress, [index - 1, index + 1])
             part = (dry[start:stop] * (1 - abs(progress[start:stop] - index))).astype(np.float32)
             heard[:, start : stop + taps.shape[-1] - 1] += oaconvolve(part[None], response, axes=1)
-        return heard[:, : len(dry)]
+        return (heard[:-1, : len(dry)], heard[-1, : len(dry)]) if with_direct else heard[:, : len(dry)]
 
     def background(self, samples: int) -> np.ndarray:
         """(mic, time) of unit power: a diffuse rumble, and the microphones' own hiss."""

@@ -9,10 +9,15 @@ from torchiva.cli import main
 from torchiva.cli.demo import CLIP, MICROPHONES
 from torchiva.io.audio import read_audio
 from torchiva.metrics import si_sdr
+from torchiva.simulation import Room, arrivals, diffuse_noise
+from torchiva.simulation.noise import white_noise
+from torchiva.simulation.scenes import convolve
 
 RATE = 16_000
 LINE = MicArray.linear(4, 0.08)
 LINE_SPEC = "linear:4:0.08"
+BOARD = MicArray.circular(4, 0.05)
+BOARD_SPEC = "circular:4:0.05"
 
 
 def voices(seconds):
@@ -28,6 +33,31 @@ def plane_wave(signal, positions, azimuth, rate=RATE, elevation=0):
     delays = -(positions.numpy() @ towards) / 343
     shifts = np.exp(-2j * np.pi * np.outer(delays, np.fft.rfftfreq(len(signal), 1 / rate)))
     return torch.from_numpy(np.fft.irfft(np.fft.rfft(signal.numpy()) * shifts, len(signal))).float()
+
+
+def heard(sources, array, places, rt60=0.4, height=0.8, seed=0, rigid=False, levelled=True):
+    """Each of `sources` (source, time) as (source, mic, time) in a room, with a little noise in the first.
+
+    `places` are azimuths, distances and elevations. If `levelled`, all are equally loud while they sound.
+    """
+    room, rng = Room((6.5, 5.5, 3), rt60, (3.1, 2.7, height)), np.random.default_rng(seed)
+    acoustics = arrivals.shoebox(np.array(room.size), np.array(room.centre), rt60, 0.06, rng)
+    microphones, points = (
+        (array.positions - array.positions.mean(0)).numpy(),
+        np.array([room.place(*each) for each in places]),
+    )
+    taps = arrivals.responses(acoustics, microphones, points, RATE, rigid=rigid, aligned=True)
+    images = convolve(sources[:, None], torch.from_numpy(taps))
+    levels = (images[:, 0].square().sum(1) / (sources != 0).sum(1)).sqrt()
+    images *= 0.03 / (levels[:, None, None] if levelled else levels[-1])
+    images[0] += 0.001 * diffuse_noise(array, images.shape[-1], RATE, rng) + 0.0003 * white_noise(
+        rng, *images.shape[1:]
+    )
+    return images
+
+
+def through(stream, waveform, sizes=RATE):
+    return torch.cat([*map(stream.push, waveform.split(sizes, -1)), stream.flush()], -1).cpu()
 
 
 def sparse_mixture(mics=3, bins=9, frames=120, dtype=torch.complex128, seed=0):

@@ -129,3 +129,17 @@ def test_presets_and_their_channel_maps():
 def test_bad_specs(spec, message):
     with pytest.raises(ValueError, match=message):
         parse_array(spec)
+
+
+@pytest.mark.parametrize("text", ["0 0 0\n1 0.5 0\n2 0 0.5", "1,0,0\n2,0,0\n3,0,0", "0.0 0.1 0\n1.0 0 0\n2.0 0 0.1"])
+def test_x_that_looks_like_row_numbers_is_read_as_written(tmp_path, text):
+    assert read(tmp_path, text).positions[:, 0].diff().tolist() == [1, 1]
+
+
+def test_an_odas_speed_of_sound_and_facing_are_used(tmp_path):
+    mics = ", ".join(f"{{ mu = (0.0, {y}, 0.0); direction = (1.0, 0.0, 0.0); }}" for y in (-0.03, 0.03))
+    text = f"raw: {{ nChannels = 2; }} mapping: {{ map: (1, 2); }} general: {{ speedofsound: {{ mu = 686.0; }}; mics = ({mics}); }};"
+    array = read(tmp_path, text, "a.cfg")
+    assert array.positions[:, 1].tolist() == [-0.015, 0.015]
+    for each in (array, MicArray.preset("playstation-eye")):
+        assert (each.in_front(torch.tensor([20.0, 160, 200])) % 360).tolist() == [20, 20, 340]

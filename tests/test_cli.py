@@ -10,7 +10,7 @@ import torch
 from support import LINE, LINE_SPEC, RATE, error, gain, run, write
 
 from torchiva import Extractor
-
+from torchiva.extraction import changes
 from torchiva.io.audio import read_audio
 
 
@@ -116,8 +116,7 @@ def test_an_absent_talker_is_reported(tmp_path, scene, capsys):
 
 
 def test_a_long_recording_is_joined_without_seams(tmp_path, scene, monkeypatch):
-    monkeypatch.setattr(job, "WHOLE_SECONDS", 5)
-    monkeypatch.setattr(job, "PIECE_SECONDS", 3)
+    monkeypatch.setattr(changes, "MOST_SAMPLES", 4 * 3 * RATE)
     assert extract(write(tmp_path / "in.wav", scene.mixture[:, :-7])) == 0
     residue = read_audio(tmp_path / "out.wav")[0][0] - scene.images[0, 0, :-7]
     assert residue.unfold(0, RATE // 4, RATE // 8).std(1).max() < 0.3 * scene.images[0, 0].std()

@@ -4,12 +4,10 @@ import copy
 
 import pytest
 import torch
-from support import LINE, RATE, error, gain, plane_wave, voices
+from support import BOARD, LINE, RATE, error, gain, plane_wave, voices
 
 from torchiva import Extractor, MicArray
 from torchiva.metrics import ratio_db, si_sdr
-
-CIRCLE = MicArray.circular(4, 0.05)
 
 
 @pytest.fixture
@@ -49,6 +47,19 @@ def test_the_talker_asked_for_at_their_own_level(extractor, scene, device, talke
     assert result.presence > 0.9 and abs(result.azimuth - azimuth) <= 2
 
 
+@pytest.mark.parametrize(("talker", "azimuth"), [(0, 60), (1, 170)])
+def test_in_a_reverberant_room(lively, device, talker, azimuth):
+    output = Extractor(BOARD).to(device)(lively.mixture.to(device), azimuth)
+    assert gain(output, lively.mixture, lively.images[talker, 0]) > 14
+
+
+def test_dereverberating_leaves_dry_speech_alone(device):
+    alone = plane_wave(voices(4)[0], BOARD.positions, 60).to(device)
+    assert (
+        error(Extractor(BOARD, dereverb=True).to(device)(alone + 0.003 * torch.randn_like(alone), 60), alone[0]) < 0.1
+    )
+
+
 @pytest.mark.parametrize("stated", [52, 68])
 def test_a_wrong_direction_is_corrected(extractor, scene, mixture, stated):
     result = extractor.analyze(mixture, stated)
@@ -71,9 +82,9 @@ def test_one_short_turn_in_a_long_clip_is_kept(extractor, scene, device):
 
 @pytest.mark.parametrize("azimuth", [0, 60, 90, 300, 359])
 def test_one_convention(azimuth, device):
-    mixture, targets = two_plane_waves(CIRCLE, (azimuth, azimuth + 120))
+    mixture, targets = two_plane_waves(BOARD, (azimuth, azimuth + 120))
     results = (
-        Extractor(CIRCLE)
+        Extractor(BOARD)
         .to(device)
         .analyze(mixture.expand(2, -1, -1).to(device), torch.tensor([azimuth, azimuth - 360]))
     )
@@ -98,8 +109,8 @@ def test_other_microphone_counts(count, device):
 def test_the_whole_band_at_any_rate(rate, device):
     speech = torch.fft.irfft(torch.fft.rfft(voices(3)), 3 * rate) * rate / RATE
     hiss = 0.1 * torch.randn_like(speech) * torch.nn.functional.avg_pool1d(speech.abs(), 801, 1, 400)
-    target, other = (plane_wave(s, CIRCLE.positions, a, rate) for s, a in zip(speech + hiss, (60, 130), strict=True))
-    output = Extractor(CIRCLE, rate).to(device)((target + other).to(device), 60).cpu()
+    target, other = (plane_wave(s, BOARD.positions, a, rate) for s, a in zip(speech + hiss, (60, 130), strict=True))
+    output = Extractor(BOARD, rate).to(device)((target + other).to(device), 60).cpu()
     assert gain(output, target + other, target[0]) > 12
     top, top_target = (torch.fft.rfft(signal)[-rate // 4 :] for signal in (output, target[0]))
     assert error(top, top_target) < 0.7

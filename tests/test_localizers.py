@@ -8,7 +8,7 @@ from support import LINE, LINE_SPEC, RATE, error, gain, plane_wave, run, voices,
 
 from torchiva import InformedIVA, Localizer, MicArray, PhaseMapCNN
 from torchiva.localization.peaks import peaks
-from torchiva.weights import load_localizer
+from torchiva.weights import load_localizer, shipped_weights
 
 CIRCLE = MicArray.circular(6, 0.05)
 
@@ -34,7 +34,7 @@ def test_short_input(samples):
     localizer, waveform = Localizer(CIRCLE), torch.zeros(6, samples)
     assert localizer.locate(waveform).shape == (0,) and localizer.locate(waveform, 3).isfinite().all()
     assert localizer(waveform).sum(0).allclose(torch.ones(1))
-    with pytest.raises(ValueError, match="1 to 6 sources"):
+    with pytest.raises(ValueError, match="1 to 12 sources"):
         localizer.locate(waveform, 0)
 
 
@@ -86,6 +86,6 @@ def test_a_waveform_loss_reaches_the_cnn_even_through_silence(scene, device):
 def test_weights_tied_to_an_array_refuse_another():
     InformedIVA(MicArray(LINE.positions + 1))
     with pytest.raises(ValueError, match=r"fit only MicArray\(\[\[-0\.12.*but got MicArray\(\[\[-0\.075"):
-        InformedIVA(MicArray.linear(4, 0.05))
+        InformedIVA(MicArray.linear(4, 0.05), weights=shipped_weights("informed"))
     with pytest.raises(ValueError, match=r"16000 Hz.*48000 Hz"):
-        InformedIVA(LINE, 48_000)
+        Localizer(LINE, 48_000, shipped_weights("localizer"))

@@ -1,4 +1,4 @@
-"""Every example in the README and the manual runs, and every link leads somewhere."""
+"""Every example in the README and the manual runs, as do those of version 0.2.0, and every link leads somewhere."""
 
 import os
 import re
@@ -15,12 +15,13 @@ from torchiva.training import cli as training
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+RELEASED = sorted(Path(__file__).with_name("released").glob("*.md"))
 RUN_ELSEWHERE = ("make ", "python -m recipes")  # by .ci/run, and as benchmarks
 BRIEFLY = ["rooms=2", "epochs=1", "steps_per_epoch=1", "validation_batches=1", "accumulate=1", "batch_size=1"]
 
 
 @pytest.fixture
-def folder(tmp_path, scene, monkeypatch):
+def folder(tmp_path, scene, monkeypatch, page):
     """The files that the examples name, and stand-ins for the sound card."""
     clip = scene.mixture[:, : 3 * RATE]
     for name in ("meeting.wav", "recordings/monday.wav", "recordings/tuesday.wav", "voices/a.wav"):
@@ -28,8 +29,8 @@ def folder(tmp_path, scene, monkeypatch):
     for number, channel in enumerate(clip, 1):
         write(tmp_path / f"mic{number}.wav", channel[None])
     write(tmp_path / "live.raw", clip[:, :RATE], subtype="PCM_16", format="RAW")
-    for page in PAGES:
-        for name, text in re.findall(r"This is `(\S+)`:\s+```csv\n(.*?)```", page.read_text(), re.DOTALL):
+    for each in RELEASED if page in RELEASED else PAGES:
+        for name, text in re.findall(r"This is `(\S+)`:\s+```(?:csv|text)\n(.*?)```", each.read_text(), re.DOTALL):
             (tmp_path / name).write_text(text)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
@@ -47,7 +48,11 @@ def run_line(line):
         subprocess.run(["bash", "-c", f"{sound_card}; {line}"], check=True)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if "```" in page.read_text()], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES + RELEASED if "```" in page.read_text()],
+    ids=lambda page: f"{page.parent.name}/{page.name}",
+)
 def test_examples(page, folder):
     names = {}
     for language, code in re.findall(r"```(python|sh)\n(.*?)```", page.read_text(), re.DOTALL):

@@ -3,45 +3,87 @@
 import ast
 import subprocess
 import sys
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
+import pytest
+
 import torchiva
 
-ROOT = Path(__file__).parent.parent
-# A module may import from its own row, and from those above it.
+PACKAGE = Path(torchiva.__file__).parent
+# A module may reach its own row, and those above it.
 LAYERS = [
-    "tables files array_table array_files constants geometry array_spec checks channels stft fir pcm primitives",
-    "bss",
-    "localization pilots metrics audio diagnosis weights",
-    "refinement tracker live_filter stream extractor localizer separator dereverberation informed simulation",
-    "corpus plots training",
+    "core primitives metrics",
+    "geometry io channels",
+    "bss beamforming pilots",
+    "networks weights",
+    "localization extraction streaming",
+    "separation",
+    "corpus simulation training plots",
     "cli __main__ __init__",
 ]
 ROW = {name: row for row, names in enumerate(LAYERS) for name in names.split()}
-NEVER = {"bss": {"files", "tables"}, "localization": {"bss"}, "pilots": {"bss"}, "metrics": {"bss"}}
+MODULES = {".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
 
 
-def imports():
-    for path in [*(ROOT / "torchiva").rglob("*.py"), *(ROOT / "training").glob("*.py")]:
-        owner = Path(path.relative_to(ROOT).as_posix().removeprefix("torchiva/")).parts[0].removesuffix(".py")
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import | ast.ImportFrom) and not getattr(node, "level", 0):
-                modules = [node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
-                yield from ((owner, module.split(".")) for module in modules)
+@cache
+def imports(module):
+    """What its source imports. The package's own `__init__` imports nothing until it is asked."""
+    tree, found = ast.parse(MODULES[module].read_text()), set()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            found |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            found |= {node.module, *(f"{node.module}.{alias.name}" for alias in node.names)}
+    return {f"{name}.__init__" if f"{name}.__init__" in MODULES else name for name in found} - {"torchiva.__init__"}
+
+
+def reach(module):
+    """All that it imports, directly or not."""
+    seen, waiting = set(), [module]
+    while waiting:
+        fresh = imports(waiting.pop()) - seen
+        seen |= fresh
+        waiting += fresh & MODULES.keys()
+    return seen
+
+
+def folders(names):
+    return {name.split(".")[1] for name in names & MODULES.keys()}
 
 
 def test_imports_follow_the_layers():
-    for owner, (package, *inner) in imports():
-        if package == "torchiva" and inner:
-            assert ROW[inner[0]] <= ROW[owner] and inner[0] not in NEVER.get(owner, ()), f"{owner} imports {inner[0]}"
-        assert package != "pyroomacoustics" or owner == "simulation"
-        assert package != "pytorch_lightning" or owner == "training"
+    for module in MODULES:
+        owner, reached = module.split(".")[1], reach(module)
+        assert all(ROW[folder] <= ROW[owner] for folder in folders(reached)), module
+        assert "pytorch_lightning" not in reached or owner == "training", module
+        assert "pyroomacoustics" not in reached or owner in ("simulation", "training"), module
+
+
+@pytest.mark.parametrize(
+    ("prefixes", "unknown"),
+    [
+        (("bss", "beamforming", "geometry.steering", "geometry.grid", "channels", "networks.mask"), {"io"}),
+        (("pilots", "networks", "localization", "streaming"), {"bss"}),
+        (("cli.extract", "cli.separate", "cli.locate", "cli.check", "cli.stream", "cli.calibrate"), {"corpus"}),
+    ],
+)
+def test_what_parts_know_nothing_of(prefixes, unknown):
+    for module in (name for name in MODULES if name.removeprefix("torchiva.").startswith(prefixes)):
+        assert not folders(reach(module)) & unknown, module
+
+
+def test_few_modules_lie_loose():
+    assert len(list(PACKAGE.glob("*.py"))) <= 5
 
 
 def test_importing_is_light_and_silent():
     heavy = {"pytorch_lightning", "pyroomacoustics", "numba"}
-    script = f"import sys; from torchiva import *; assert not {heavy} & set(sys.modules)"
+    script = (
+        "import sys, torchiva.geometry.steering; assert 'torchiva.io.array_files' not in sys.modules; "
+        f"from torchiva import *; assert not {heavy} & set(sys.modules)"
+    )
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, check=False)
     assert (result.returncode, result.stdout, result.stderr) == (0, b"", b"")
 

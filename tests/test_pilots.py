@@ -22,7 +22,7 @@ def test_raised_talkers_and_a_line_along_y():
     )
     assert sorted(SRPPHAT(CIRCLE).locate(waveform, 2).tolist()) == [200, 250]
     eye = MicArray.preset("playstation-eye")
-    assert SRPPHAT(eye).locate(plane_wave(torch.randn(4000), eye.positions, 210)) == 210
+    assert SRPPHAT(eye).locate(plane_wave(torch.randn(4000), eye.positions, 330)) == 330  # it faces +x
 
 
 def test_lengths_hide_the_padding(device):

@@ -10,8 +10,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import LINE, LINE_SPEC, RATE, error, gain, plane_wave, voices
-from torch.utils._pytree import tree_leaves
+from support import BOARD, LINE, LINE_SPEC, RATE, error, gain, plane_wave, through, voices
 
 from torchiva import Extractor, MicArray
 from torchiva.metrics import ratio_db, si_sdr
@@ -28,12 +27,8 @@ def clip(scene, device):
     return scene.mixture[:, : 3 * RATE].to(device)
 
 
-def through(stream, waveform, sizes=RATE):
-    return torch.cat([*map(stream.push, waveform.split(sizes, -1)), stream.flush()], -1).cpu()
-
-
 def tensors(state):
-    return [leaf for leaf in tree_leaves(state) if isinstance(leaf, torch.Tensor)]
+    return [leaf for leaf in state.values() if isinstance(leaf, torch.Tensor)]
 
 
 @pytest.mark.parametrize(("talker", "azimuth"), [(0, 60), (1, 130)])
@@ -42,6 +37,12 @@ def test_the_talker_asked_for_with_no_lag(extractor, scene, device, talker, azim
     output = through(stream, scene.mixture.to(device))
     assert stream.latency == 512 and ratio_db(target, output - target) > 10
     assert not output.requires_grad
+
+
+@pytest.mark.parametrize(("talker", "azimuth"), [(0, 60), (1, 170)])
+def test_in_a_reverberant_room(lively, device, talker, azimuth):
+    output = through(Extractor(BOARD).to(device).stream(azimuth), lively.mixture.to(device))
+    assert gain(output, lively.mixture, lively.images[talker, 0]) > 8
 
 
 @given(st.lists(st.sampled_from([0, 1, 160, 511, 1000, 2048, 5000]), min_size=1, max_size=8))
@@ -135,7 +136,7 @@ def test_a_refused_chunk_changes_nothing(extractor, clip):
             stream.push(chunk)
     with pytest.raises(ValueError, match="batch shape"):
         stream.aim(torch.zeros(3))
-    assert stream.state is state
+    assert all(map(torch.equal, tensors(stream.state), tensors(state)))
     assert error(torch.cat([first.cpu(), through(stream, clip[:, RATE:])]), through(stream, clip)) < 1e-5
 
 
@@ -207,6 +208,14 @@ def test_the_command_answers_as_samples_arrive(scene):
     output = torch.tensor(np.frombuffer(first + rest, "<i2")).float()
     assert (process.returncode, messages) == (0, b"") and first
     assert error(output, through(Extractor(LINE).stream(60), clip)) < 2e-3
+
+
+def test_the_command_says_how_it_reads_a_board_and_names_faulty_channels(lively):
+    clip = (lively.mixture[:, :RATE] * 32768).round() * torch.tensor([[1], [1], [0], [1]])
+    with command("--array", "respeaker-usb") as process:
+        messages = process.communicate(torch.cat([clip[:1], clip, clip[:1]]).T.numpy().astype("<i2").tobytes())[1]
+    assert b"reading 6 channels" in messages and b"--input-channels 4" in messages
+    assert messages.count(b"channel 4 is faulty") == 1
 
 
 @pytest.mark.parametrize(("ending", "status"), [("interrupt", 130), ("closed pipe", 141)])

@@ -10,12 +10,14 @@ import pytorch_lightning as pl
 import torch
 from support import LINE, LINE_SPEC, RATE, voices, write
 
-from torchiva import Extractor, InformedIVA, MicArray
+from torchiva import Extractor, InformedIVA, Localizer, MicArray, Separator
+from torchiva.networks.localizer import LocalizerNetwork
 from torchiva.networks.mask import MaskNetwork
 from torchiva.simulation import Room
 from torchiva.training.bank import RoomBank
 from torchiva.training.cli import main
 from torchiva.training.clip_task import ClipTraining
+from torchiva.training.directions_task import DirectionsTraining
 from torchiva.training.localizer_task import LocalizerTraining
 from torchiva.training.phase_maps import PhaseMaps
 from torchiva.training.recipe import Recipe
@@ -133,6 +135,29 @@ def test_the_causal_network_trains_from_the_one_for_clips(recipe):
     assert Extractor(LINE).stream(60, weights=weights).push(torch.randn(4, 5000)).isfinite().all()
 
 
+def test_the_localizer_learns_from_noise_and_is_tuned_with_the_extractor(recipe, scenes):
+    def loss(network):
+        with torch.no_grad():
+            return sum(DirectionsTraining(network, 1, 1)(scenes[index])[0] for index in range(500, 503))
+
+    torch.manual_seed(recipe.seed)
+    before = loss(LocalizerNetwork((4, 8, 4)))
+    start = train(
+        replace(recipe, task="directions", widths=[4, 8, 4], epochs=1, steps_per_epoch=40, learning_rate=0.05)
+    )
+    assert loss(Localizer(LINE, weights=start).network) < 0.8 * before
+    tuned = train(replace(recipe, task="joint", localizer_init=str(start), epochs=1, out=f"{recipe.out}/joint"))
+    separator = Separator(LINE, weights=tuned, localizer_weights=tuned.with_name("directions.safetensors"))
+    assert not torch.equal(separator.localizer.network.head.weight, Localizer(LINE, weights=start).network.head.weight)
+
+
+def test_training_towards_the_direct_sound_from_ogg_files(recipe, tmp_path):
+    for index, voice in enumerate(voices(2)):
+        write(tmp_path / f"{index}/a.ogg", 0.05 * voice[None], subtype="VORBIS")
+    weights = train(replace(recipe, speech=[str(tmp_path / "0"), str(tmp_path / "1")], dereverb=True, epochs=1))
+    assert Extractor(LINE, weights=weights, dereverb=True).network.direct
+
+
 def test_the_cnn_learns_ones_own_array_and_is_fine_tuned_through_the_separator(recipe):
     recipe = replace(recipe, task="localizer", array="linear:2:0.05", widths=[8, 16], resolution=30, longest_rt60=0.15)
     start = train(replace(recipe, epochs=1, steps_per_epoch=120, batch_size=3, learning_rate=0.03))
@@ -165,7 +190,7 @@ def test_two_processes_equal_one_with_twice_the_steps_summed(recipe, tmp_path):
         (["localizer", "array=null"], "array="),
         (["informed", "speech=null", "array=linear:4:0.05"], "fit only"),
         (["speech"], "needs speech="),
-        (["speech", "speech=nowhere"], "no WAV or FLAC files"),
+        (["speech", "speech=nowhere"], "no WAV, FLAC or Ogg files"),
         (["noise", "epoch=3"], "epoch"),
         (["noise", "epochs=many"], "epochs"),
         (["noise", "epochs=0"], "positive"),

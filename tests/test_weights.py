@@ -26,6 +26,6 @@ def test_bad_files_are_named(tmp_path):
     save_file(tensors, path)
     with pytest.raises(ValueError, match="not a torchiva weights file"):
         load_network(path)
-    save_file(tensors, path, {"torchiva": json.dumps({"format": 2})})
-    with pytest.raises(ValueError, match=r"format 2.*upgrade"):
+    save_file(tensors, path, {"torchiva": json.dumps({"format": 3})})
+    with pytest.raises(ValueError, match=r"format 3.*upgrade"):
         load_network(path)

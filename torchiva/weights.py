@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import zipfile
-from functools import cache
 from os import PathLike
 from pathlib import Path
 from typing import Any, cast
@@ -31,6 +30,8 @@ KINDS: dict[str, tuple[type, str]] = {
 
 Network = MaskNetwork | LocalizerNetwork | PhaseMapCNN
 File = str | PathLike[str]
+
+_FROZEN: dict[str, LocalizerNetwork] = {}  # by device
 
 
 def shipped_weights(name: str = "pilot") -> Path:
@@ -80,13 +81,13 @@ def localizer_network(weights: File | LocalizerNetwork | PhaseMapCNN | None) -> 
     return cast(LocalizerNetwork | PhaseMapCNN, network)
 
 
-@torch.compiler.assume_constant_result
-@cache
 def frozen_network(device: torch.device) -> LocalizerNetwork:
     """The shipped localizer, shared by the modules that use it but do not train it."""
-    with torch.inference_mode(False):
-        network = localizer_network(None).requires_grad_(False)
-        return network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    if str(device) not in _FROZEN:
+        with torch.inference_mode(False):
+            network = localizer_network(None).requires_grad_(False)
+            _FROZEN[str(device)] = network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return _FROZEN[str(device)]
 
 
 def read_weights(path: File, kinds: list[str]) -> Network:

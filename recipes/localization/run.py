@@ -11,8 +11,8 @@ from scipy.optimize import linear_sum_assignment
 from recipes.common import RATE, report, speech_parser, table
 from recipes.localization import clips
 from torchiva import SRPPHAT, STFT, Localizer
-from torchiva.geometry.steering import angle_between
 from torchiva.geometry.azimuths import azimuth_grid
+from torchiva.geometry.steering import angle_between
 from torchiva.localization.peaks import peaks
 from torchiva.weights import load_localizer
 

@@ -51,6 +51,11 @@ class LowBand(NamedTuple):
             *(new + old * share.view(-1, *[1] * (old.ndim - 1)) for new, old in zip(self, earlier, strict=True))
         )
 
+    def squared_coherence(self) -> Tensor:
+        """(..., mic, mic), the mean over the band, and 0 on the diagonal."""
+        squares = torch.view_as_real(self.phases).square().sum(-1).mean(-3)
+        return (squares.tril(-1) + squares.triu(1)) / self.frames[..., None, None].clamp_min(1).square()
+
     def unrelated(self, gaps: Tensor, chance: float = 1.0) -> Tensor:
         """(..., mic): channels that share nothing with any other, though there is a sound to share.
 
@@ -58,8 +63,7 @@ class LowBand(NamedTuple):
         neighbour, or a channel that rises and falls while this one stays level. `gaps` (..., mic, mic) are in metres.
         `chance` is below 1 for sums that decay, as those hold more frames than their weights add up to.
         """
-        frames, apart = self.frames[..., None, None].clamp_min(1), gaps > 0
-        squared = torch.view_as_real(self.phases).square().sum(-1).mean(-3) / frames.square() * apart
+        frames, apart, squared = self.frames[..., None, None].clamp_min(1), gaps > 0, self.squared_coherence()
         alone = squared.amax(-1) < UNRELATED * chance / frames[..., 0]
         nearest = gaps.where(apart, torch.inf).amin(-1)
         vouched = (gaps * (squared > RELATED + 1 / frames)).amax((-2, -1))[..., None] >= nearest / 2

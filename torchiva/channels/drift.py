@@ -20,7 +20,8 @@ SHORTEST, LONGEST = 90, 480  # frames of a piece that are used: 3 to 15 s
 PIECES = 4  # that are looked at
 RATES = torch.arange(-150, 151, 2.5)  # parts per million
 SLOWEST = 6  # parts per million that are reported
-CLEARER = 1.5  # how much more coherent a channel must become once its drift is undone
+ABOVE_CHANCE = 2.5  # times the score of unrelated windows
+CLEARER = 1.06  # how much more coherent a channel must become once its drift is undone
 DECAY_FRAMES, DECAYED = 3, 0.1  # a cell is dying away if it has under this share of the loudest of so many before it
 
 
@@ -43,15 +44,17 @@ class DriftMeter:
         radians = 2 * math.pi / self.stft.n_fft * torch.arange(BINS.start, BINS.stop)
         turns = radians[:, None, None] * samples[:, None] * RATES * 1e-6
         sums = windows @ torch.complex(turns.cos(), turns.sin())
-        self.scores.append(torch.view_as_real(sums).square().sum((0, -1)))
+        chance = torch.view_as_real(windows).square().sum((0, 2, 3))[:, None] + 1e-9
+        self.scores.append(torch.view_as_real(sums).square().sum((0, -1)) / chance)
 
     def drifting(self) -> list[tuple[int, float]]:
         """The microphones that drift from the first, and by how many parts per million."""
         if not self.scores:
             return []
-        scores = torch.stack(self.scores).sum(0)
+        scores = torch.stack(self.scores).mean(0)
         best, index = scores.max(1)
-        found = (best > CLEARER * scores[:, len(RATES) // 2]) & (RATES[index].abs() >= SLOWEST)
+        found = (best > CLEARER * scores[:, len(RATES) // 2]) & (best > ABOVE_CHANCE)
+        found &= (RATES[index].abs() >= SLOWEST) & (RATES[index].abs() < RATES[-1])
         return [(mic + 1, float(RATES[index[mic]])) for mic in found.nonzero()[:, 0].tolist()]
 
 

@@ -44,7 +44,8 @@ def examine(waveform: Tensor, x: Tensor, gaps: Tensor, stft: STFT, lengths: Tens
     frames, powers = x.shape[-1], levels.band_powers(x)
     heard = inside(stft.frame_count(lengths), frames) & (powers[:, 1:].sum(1).amax(-1) > AUDIBLE)
     counted = heard[..., None]
-    dead = levels.dropouts(powers) & counted
+    usual = powers[:, 2:].sum(1).amax(-1).where(heard, torch.nan).nanmedian(1).values.nan_to_num()
+    dead = levels.dropouts(powers, usual) & counted
 
     low = LowBand.of(_windows(x[:, :, : LOW_BINS.stop], WINDOW), _windows(heard, WINDOW))
     judged = (low.frames >= FEWEST_FRAMES)[..., None]
@@ -55,7 +56,7 @@ def examine(waveform: Tensor, x: Tensor, gaps: Tensor, stft: STFT, lengths: Tens
 
     log_gains = levels.relative_gains(powers, counted & ~(dead | unrelated)).nanmedian(1).values
     gains = log_gains.nan_to_num().exp()
-    dead = levels.dropouts(powers, gains) & counted
+    dead = levels.dropouts(powers, usual, gains) & counted
     proof, cells = levels.swamping(powers, gains, counted & ~(dead | unrelated), gaps)
     return Faults(
         dead=_widen(dead.mT, 1),

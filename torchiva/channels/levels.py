@@ -33,13 +33,18 @@ def relative_gains(powers: Tensor, counted: Tensor) -> Tensor:
     return logs - logs.nanmedian(-1, keepdim=True).values
 
 
-def dropouts(powers: Tensor, gains: Tensor | float = 1.0) -> Tensor:
-    """(batch, frame, mic): dead, or far below all other channels once their power `gains` (batch, mic) are undone."""
+def dropouts(powers: Tensor, usual: Tensor, gains: Tensor | float = 1.0) -> Tensor:
+    """(batch, frame, mic): dead, or far below all other channels once their power `gains` (batch, mic) are undone.
+
+    A knock or a gust can put one channel far above the rest. So the dead must also be far below the `usual` (batch,)
+    power of the loudest channel, in the treble too.
+    """
     heard = powers[:, 1:].sum(1)
-    dead = dead_channels(heard)
+    dead = dead_channels(heard) & dead_channels(powers[:, GAIN_BANDS].sum(1))
+    dead = dead & (heard <= DROPOUT * usual[:, None, None])
     levelled = (heard.transpose(0, 1) / gains).transpose(0, 1)
     quietest = -_largest_other(-levelled.where(~dead, torch.inf))
-    return dead | (levelled < DROPOUT * quietest.nan_to_num(posinf=0))
+    return dead | (levelled < DROPOUT * quietest.nan_to_num(posinf=0).minimum(usual[:, None, None]))
 
 
 def swamping(powers: Tensor, gains: Tensor, live: Tensor, gaps: Tensor) -> tuple[Tensor, Tensor]:

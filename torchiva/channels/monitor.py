@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from torchiva.channels import levels
-from torchiva.channels.coherence import LOW_BINS, LowBand, polarity
-from torchiva.channels.judge import SILENT_POWER, Judgement, channel_power, dead_channels, inner_products, judge
+from torchiva.channels.coherence import LOW_BINS, RELATED, LowBand, polarity
+from torchiva.channels.judge import SILENT_POWER, Judgement, channel_power, inner_products, judge
 from torchiva.core.stft import STFT
 
 SILENCE = 1e-10  # of the running power; below it, nothing is learned or forgotten
@@ -17,8 +17,10 @@ RECENT = 0.85  # the share of the low band's evidence that each block keeps: abo
 DECAYING_CHANCE = 0.7
 FEWEST_FRAMES = 8  # from which channels are compared with each other
 HELD_BLOCKS = 20  # for which a channel stays out after its last fault
-THUMP, LONGEST_THUMP = 4.0, 12  # times the power above 60 Hz, and blocks
-GAIN_STEP = 0.1  # the most by which a block moves a channel's log power
+THUMP, THUMP_PARTS = 0.6, 12  # a block holds one if this share of its power lies in the means of so many parts
+LONGEST_THUMP = 12  # blocks
+GAIN_BLOCKS, GAIN_ERROR = 60, 0.7  # over which a log gain is averaged, and the most by which one may differ from it
+PROVEN = 5  # blocks, from which the first microphone's gain is known
 
 
 class ChannelMonitor(NamedTuple):
@@ -26,7 +28,9 @@ class ChannelMonitor(NamedTuple):
 
     Attributes:
         gram: (batch, mic, mic), the running inner products of each pair, over `blocks` (batch, mic) sound blocks.
-        log_gains: (batch, mic), of each channel's power over a typical one's.
+        log_gains: (batch, mic), of each channel's power over a typical one's, from `proofs` (batch, mic) blocks in which
+            it was surely sound.
+        reference: (batch,). It moves only when it must.
         sign: (batch, mic), -1 where the polarity is reversed.
         out: (batch, mic), for how many more blocks each channel is left out.
         thumping: (batch,), blocks in a row that held a thump.
@@ -36,6 +40,8 @@ class ChannelMonitor(NamedTuple):
     blocks: Tensor
     low: LowBand
     log_gains: Tensor
+    proofs: Tensor
+    reference: Tensor
     sign: Tensor
     out: Tensor
     thumping: Tensor
@@ -47,7 +53,7 @@ class ChannelMonitor(NamedTuple):
         gram = zeros[..., None] * zeros[:, None]
         phases = gram[:, None].repeat(1, LOW_BINS.stop - LOW_BINS.start, 1, 1).to(gram.dtype.to_complex())
         low = LowBand(phases, zeros[:, None].repeat(1, 2, 1), zeros[:, 0])
-        return cls(gram, zeros, low, zeros, zeros + 1, zeros, zeros[:, 0])
+        return cls(gram, zeros, low, zeros, zeros, zeros[:, 0].long(), zeros + 1, zeros, zeros[:, 0])
 
     def updated(
         self, block: Tensor, x: Tensor, stft: STFT, gaps: Tensor, forget: float
@@ -63,10 +69,8 @@ class ChannelMonitor(NamedTuple):
         """
         latest, powers = inner_products(block), levels.band_powers(x)
         heard = latest.amax((1, 2)) > SILENCE * self.gram.amax((1, 2)) + SILENT_POWER
-        above = torch.view_as_real(x[:, :, LOW_BINS.start :]).square().sum((2, 4)).mean(2) / (
-            stft.window_energy * stft.n_fft / 2
-        )
-        thumping = (self.thumping + 1) * (channel_power(latest).amin(1) > THUMP * above.amax(1))
+        slow = channel_power(inner_products(block.unflatten(-1, (THUMP_PARTS, -1)).mean(-1)))
+        thumping = (self.thumping + 1) * ((slow > THUMP * channel_power(latest)).sum(1) > block.shape[1] / 2)
         heard = heard & ((thumping == 0) | (thumping > LONGEST_THUMP))
         audible = heard.to(block.dtype)
 
@@ -75,14 +79,18 @@ class ChannelMonitor(NamedTuple):
         agreement = low.agreement(gaps)
         sign = self.sign * polarity(agreement * self.sign[:, None] * self.sign[..., None])
 
-        is_first = self.blocks == 0
-        dead = dead_channels(channel_power(latest))
+        is_first = self.proofs == 0
+        usual = channel_power(self.gram).amax(1) * (stft.window_energy * stft.n_fft / 2)
+        usual = usual.where(usual > 0, torch.inf)
+        dead = levels.dropouts(powers[:, :, -1:], usual)[:, 0]
         logs = levels.relative_gains(powers.sum(2, keepdim=True), ~(dead | unrelated)[:, None])[:, 0]
         log_gains = logs.nan_to_num().where(is_first, self.log_gains)
-        dead = dead | levels.dropouts(powers, log_gains.exp()).any(1)
+        dead = levels.dropouts(powers, usual, log_gains.exp()).any(1)
         live = ~(dead | unrelated)[:, None].expand(-1, x.shape[-1], -1)
         swamped = levels.swamping(powers, log_gains.exp(), live, gaps)[0].any(1)
-        log_gains = log_gains + (logs - log_gains).nan_to_num().clamp(-GAIN_STEP, GAIN_STEP) * audible[:, None]
+        is_sure = (low.squared_coherence().amax(-1) > RELATED + 1 / low.frames[:, None]) & heard[:, None] & ~(dead | swamped)
+        proofs = (self.proofs + is_sure).clamp_max(GAIN_BLOCKS)
+        log_gains = log_gains + (logs - log_gains).nan_to_num().clamp(-GAIN_ERROR, GAIN_ERROR) * is_sure / proofs.clamp_min(1)
 
         failing = (dead | unrelated | swamped) & heard[:, None]
         out = (self.out - audible[:, None]).clamp_min(0).where(~failing, HELD_BLOCKS)
@@ -93,5 +101,12 @@ class ChannelMonitor(NamedTuple):
         blocks = self.blocks * forget**sound + sound
         rate = sound / blocks.clamp_min(1)
         gram = self.gram.lerp(latest, (rate[:, None] * rate[..., None]).sqrt())
-        monitor = ChannelMonitor(gram, blocks, low, log_gains, sign, out, thumping)
-        return monitor, judge(gram, faulty=faulty), audible
+        others = torch.arange(block.shape[1], device=block.device) != self.reference[:, None]
+        channels = judge(gram, faulty=faulty, avoided=others)
+        return ChannelMonitor(gram, blocks, low, log_gains, proofs, channels.reference, sign, out, thumping), channels, audible
+
+    @property
+    def level(self) -> Tensor:
+        """(batch,), the gain that brings the reference to the level of the first microphone, if that was ever sound."""
+        difference = self.log_gains[:, 0] - self.log_gains.gather(1, self.reference[:, None])[:, 0]
+        return (difference / 2 * (self.proofs[:, 0] >= PROVEN)).exp()

@@ -19,6 +19,7 @@ from torchiva.geometry.steering import distances
 USUAL_GAP = 0.15  # metres, taken to be between any two microphones whose positions are unknown
 LEFT_OUT = 0.015  # the share of the time for which a channel may be out, and still be patched from a neighbour
 AVOIDED = 0.03  # the share of the time for which the reference may be swamped
+ENOUGH = 3  # sound channels, beside which one that is often swamped is left out too
 HOPELESS = 0.85  # the share of the time from which a channel is left out even if that leaves only one
 
 
@@ -123,7 +124,9 @@ def _triage(faults: Faults, frames: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     is_out = counts > LEFT_OUT * frames
     is_needed = (counts.argsort(stable=True).argsort() < 2) & (frames - counts > WINDOW) & (counts < HOPELESS * frames)
     lone = (faults.out & (is_out & is_needed)[..., None]).any(1)
-    return is_out & ~is_needed, is_out | (faults.swamped.any(2).sum(-1) > AVOIDED * frames), lone
+    avoided = is_out | (faults.swamped.any(2).sum(-1) > AVOIDED * frames)
+    is_spare = avoided & ((~avoided).sum(1, keepdim=True) >= ENOUGH)
+    return (is_out & ~is_needed) | is_spare, avoided, lone
 
 
 def _patch(x: Tensor, patched: Tensor, live: Tensor, gains: Tensor, gaps: Tensor) -> Tensor:

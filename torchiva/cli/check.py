@@ -40,13 +40,16 @@ def _geometry_faults(array: MicArray, clip: Clip, names: list[int]) -> list[str]
     except GeometryError as error:
         print(f"Geometry: not tested, since {error}.")
         return []
-    order, scale, difference, is_to_scale, is_alike = compare(array.positions.numpy(), estimate)
+    orders, scale, difference, is_to_scale, is_alike = compare(array.positions.numpy(), estimate)
     print(f"Geometry: sounds {scale:.2f} times its stated size, with distances then {1000 * difference:.0f} mm off.")
     usable = [name for name, kept in zip(names, estimate.evidence.usable, strict=True) if kept]
-    moved, faults = {usable[mic]: usable[other] for mic, other in enumerate(order) if mic != other}, []
-    if moved:
-        which = f"{min(moved)} and {max(moved)} seem to be swapped" if len(moved) == 2 else "seem to be out of order"
-        faults.append(f"channels {which}: give --channels {','.join(str(moved.get(name, name)) for name in names)}")
+    moves = [{usable[mic]: usable[other] for mic, other in enumerate(order) if mic != other} for order in orders]
+    faults = []
+    if moves[0]:
+        pairs = ", or ".join(f"{min(moved)} and {max(moved)}" for moved in moves)
+        which = f"{pairs} seem to be swapped" if len(moves[0]) == 2 else "seem to be out of order"
+        lists = " or ".join(",".join(str(moved.get(name, name)) for name in names) for moved in moves)
+        faults.append(f"channels {which}: give --channels {lists}, and test a known direction with torchiva locate")
     if not is_to_scale:
         faults.append(f"the geometry fits poorly: multiply the positions by about {scale:.2g}, or check their unit")
     elif not is_alike:

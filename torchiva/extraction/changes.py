@@ -6,8 +6,9 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize, pad
+from torch.nn.functional import normalize
 
+from torchiva.core.precision import full_precision
 from torchiva.core.spans import Audio
 from torchiva.core.stft import mask_stft
 from torchiva.primitives import correlation, load_diagonal, to_planes
@@ -18,7 +19,7 @@ MOST_SAMPLES = 8_200_000  # times channels, in one piece, which bounds memory
 BINS = slice(16, 144, 2)  # 250 to 2250 Hz
 STEP = 16  # frames between the places where a cut can fall: 0.5 s
 SIDE = 14  # steps that are compared on each side, and so the shortest piece: 7 s
-CHANGED = 0.16  # nats for each microphone and cell
+CHANGED = 2.3  # times the score of chance
 LOADING = 1e-3
 
 
@@ -31,8 +32,9 @@ def still_parts(audio: Audio, mics: int, sample_rate: int) -> Iterator[tuple[int
     longest, step = longest_piece(mics, sample_rate), STEP * mask_stft(sample_rate).hop
     start, whole = 0, longest_piece(mics, sample_rate, WHOLE_SECONDS)
     while (left := audio.samples - start) > (2 * SIDE * step if start and whole > 2 * SIDE * step else whole):
-        with torch.no_grad():
-            scores = change_scores(audio.read(start, start + min(left, longest + SIDE * step)), sample_rate)
+        recording = audio.read(start, start + min(left, longest + SIDE * step))
+        with torch.no_grad(), full_precision(recording):
+            scores = change_scores(recording, sample_rate)
         changed = (scores > CHANGED).nonzero()
         if len(changed):
             first = int(changed[0])
@@ -50,18 +52,23 @@ def change_scores(waveform: Tensor, sample_rate: int) -> Tensor:
     """How unlike the sound field is before and after each step of `waveform` (mic, time), from step SIDE on.
 
     It is the generalized likelihood ratio `log det (A + B) / 2 - (log det A + log det B) / 2` of the two sides' spatial
-    covariances. A new place of sound raises it, while a change in who is louder hardly does.
+    covariances, which a new place of sound raises. It is given over what chance makes of it: the same ratio between
+    the odd and the even steps of both sides.
     """
     x = mask_stft(sample_rate)(waveform / (waveform.abs().max() + 1e-30))[:, BINS]
     steps = x.shape[-1] // STEP
     if steps < 2 * SIDE:
         return waveform.new_zeros(0)
     cells = normalize(to_planes(torch.stack(x[..., : steps * STEP].split(STEP, -1))), dim=2)
-    sums = pad(correlation(cells, cells).cumsum(0), (0, 0, 0, 0, 0, 0, 1, 0))
-    sides = load_diagonal(sums[SIDE:] - sums[:-SIDE], LOADING / len(waveform), 1e-6)
-    each, both = _log_det(sides), _log_det((sides[SIDE:] + sides[:-SIDE]) / 2)
-    return (both - (each[SIDE:] + each[:-SIDE]) / 2).mean(1) / len(waveform)
+    covariances, chosen = correlation(cells, cells), waveform.new_zeros(3, steps - 2 * SIDE + 1, steps)
+    for first, (before, after, even) in enumerate(chosen.unbind(1)):
+        before[first : first + SIDE] = after[first + SIDE : first + 2 * SIDE] = even[first : first + 2 * SIDE : 2] = 1
+    before, after, even = torch.einsum("ksn,nfij->ksfij", chosen.to(covariances.dtype), covariances)
+    both = _log_det((before + after) / 2)
+    change, chance = (both - (_log_det(a) + _log_det(before + after - a)) / 2 for a in (before, even))
+    return change.mean(1) / (chance.mean(1).median() + 1e-4)
 
 
 def _log_det(covariances: Tensor) -> Tensor:
-    return 2 * torch.linalg.cholesky_ex(covariances).L.diagonal(dim1=-2, dim2=-1).real.log().sum(-1)
+    loaded = load_diagonal(covariances, LOADING / covariances.shape[-1], 1e-6)
+    return 2 * torch.linalg.cholesky_ex(loaded).L.diagonal(dim1=-2, dim2=-1).real.log().sum(-1)

@@ -20,13 +20,14 @@ from torchiva.geometry.array import MicArray
 from torchiva.geometry.inputs import check_array, flatten_angle, flatten_waveform
 from torchiva.geometry.steering import unit_vector
 from torchiva.localization.aiming import best_elevation, elevation_votes, follow
-from torchiva.localization.detections import detect_in, detect_throughout
+from torchiva.localization.detections import detect_roughly, detect_throughout
 from torchiva.localization.srp import refine_azimuth
 from torchiva.networks.mask import MaskNetwork
 from torchiva.networks.steered import BLOCK
 from torchiva.streaming.stream import DEFAULT_LATENCY, Stream
 from torchiva.weights import frozen_network, mask_network, save_network
 
+CPU_SAMPLES = 400_000  # times microphones, of a batch that a CPU takes at once; more would leave its cache
 MOST_ANALYZED = 20_000_000  # samples times microphones under one set of filters: 5 minutes of 4 at 16 kHz
 
 Angle = float | Tensor
@@ -87,6 +88,8 @@ class Extractor(nn.Module):
         check_size(len(array), self.sample_rate)
         self.network = mask_network(weights, "pilot", dereverb)
         self.stft = filter_stft(self.sample_rate)
+        if array.grid.rank > 1:
+            frozen_network(torch.device("cpu"))  # loaded now, as a compiled call could not
 
     def forward(
         self,
@@ -112,8 +115,13 @@ class Extractor(nn.Module):
         if follow or is_long or any(angle is not None and angle.ndim > 1 for angle in angles):
             speech = torch.stack([self._in_pieces(flat, item, ends, *angles, follow) for item in range(len(flat))])
         else:
-            _, result, _ = self._extract(flat, *angles, ends)
-            speech = result.speech * absence_gain(result.presence)[:, None]
+            at_once = max(1, CPU_SAMPLES // max(1, flat[0].numel())) if flat.is_cpu and is_readable(flat) else len(flat)
+            parts = [slice(first, first + at_once) for first in range(0, len(flat), at_once)]
+            results = (
+                self._extract(*(each if each is None else each[part] for each in (flat, *angles, ends)))[1]
+                for part in parts
+            )
+            speech = torch.cat([result.speech * absence_gain(result.presence)[:, None] for result in results])
         return speech.reshape(batch + waveform.shape[-1:]).to(waveform.dtype)
 
     def analyze(
@@ -235,7 +243,7 @@ class Extractor(nn.Module):
             elevation = torch.zeros_like(azimuth)
         elif elevation is None:
             with torch.no_grad():
-                detections = detect_in(frozen_network(flat.device), repaired, self.array, self.sample_rate)
+                detections = detect_roughly(frozen_network(flat.device), repaired, self.array, self.sample_rate)
                 elevation = best_elevation(elevation_votes(detections, azimuth, grid), grid)
         *_, last = analysis.passes(self.network, self.array.in_front(azimuth), elevation)
         presence = last.presence.sigmoid() * repaired.audible

@@ -22,6 +22,7 @@ from torchiva.io.presets import PRESETS
 
 MIN_SPACING = 1e-3  # metres
 MAX_APERTURE = 3.0  # metres
+COARSENESS = 1.7  # of the grid on which an elevation is searched for
 
 
 class MicArray:
@@ -77,10 +78,10 @@ class MicArray:
             )
 
     def _derive(self) -> None:
-        self.grid = _grid(tuple(map(tuple, self.positions.tolist())), self.front)
+        self.grid, self.coarse_grid = _grids(tuple(map(tuple, self.positions.tolist())), self.front)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "grid"}
+        return {name: value for name, value in vars(self).items() if not name.endswith("grid")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({"front": None} | state)
@@ -154,7 +155,7 @@ class MicArray:
         return steering_vectors(self.centred(like)[0], unit_vector(*angles)[..., None, :], frequencies)[..., 0, :]
 
     def __len__(self) -> int:
-        return len(self.positions)
+        return len(self.channels)
 
     def __repr__(self) -> str:
         return f"MicArray({self.positions.round(decimals=6).tolist()})"
@@ -164,10 +165,12 @@ torch.serialization.add_safe_globals([MicArray])  # so that a checkpoint that ho
 
 
 @lru_cache(maxsize=256)
-def _grid(positions: tuple, front: tuple[float, ...] | None) -> DirectionGrid:
+def _grids(positions: tuple, front: tuple[float, ...] | None) -> tuple[DirectionGrid, DirectionGrid]:
     """Equal arrays share a grid, and so its copies on each device."""
     with torch.inference_mode(False), torch.device("cpu"):
-        return DirectionGrid.of(torch.tensor(positions), front)
+        return DirectionGrid.of(torch.tensor(positions), front), DirectionGrid.of(
+            torch.tensor(positions), front, COARSENESS
+        )
 
 
 def _check_count(count: int) -> None:

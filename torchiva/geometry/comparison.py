@@ -20,14 +20,15 @@ class Comparison(NamedTuple):
     """For the usable microphones.
 
     Attributes:
-        order: For each, the one whose channel it seems to be on.
+        orders: For each, the one whose channel it seems to be on. A symmetric array fits several orders, which turn or
+            mirror it. These are the ones with the fewest changes.
         scale: The array's apparent size over its stated one.
         difference: The distances' mean error in metres, after both are put right.
         is_to_scale: Whether its size is near enough.
         is_alike: Whether the shapes then agree.
     """
 
-    order: list[int]
+    orders: list[list[int]]
     scale: float
     difference: float
     is_to_scale: bool
@@ -46,16 +47,18 @@ def compare(stated: np.ndarray, estimate: Estimate) -> Comparison:
     orders = [_improved(start, gaps, found) for start in starts]
     costs = [misfit(scaled[np.argsort(order)], evidence) for order in orders]
     alike = [order for order, cost in zip(orders, costs, strict=True) if cost < 1.2 * min(costs) + 1]
-    order = min(alike, key=lambda order: (order != starts[0]).sum())
     if min(costs) + 2 > MUCH_BETTER * misfit(scaled, evidence):
-        order = starts[0]
+        alike = starts[:1]
+    fewest = min((order != starts[0]).sum() for order in alike)
+    simplest = sorted({tuple(order.tolist()) for order in alike if (order != starts[0]).sum() == fewest})
+    order = np.array(simplest[0])
     difference = float(abs(found[np.ix_(order, order)] - gaps).sum() / (mics * (mics - 1)))
     is_too_slow = (
         abs(evidence.leads[:, :, None] - evidence.leads[:, None])[:, order][:, :, order].max(0) > SLOWEST * gaps / scale
     )
     is_to_scale = scale > SCALES[0] and (scale < SCALES[1] or not is_too_slow.any())
     return Comparison(
-        order.tolist(), scale, difference, is_to_scale, difference < FAR_OFF * found.mean() + 2 * estimate.error
+        [*map(list, simplest)], scale, difference, is_to_scale, difference < FAR_OFF * found.mean() + 2 * estimate.error
     )
 
 

@@ -42,13 +42,13 @@ class DirectionGrid:
     upward: int
 
     @classmethod
-    def of(cls, positions: Tensor, front: Sequence[float] | None = None) -> DirectionGrid:
+    def of(cls, positions: Tensor, front: Sequence[float] | None = None, coarseness: float = 1) -> DirectionGrid:
         """For microphones at `positions` (mic, 3), which may face a `front` (3,). The tensors are on the CPU."""
         positions = positions.detach().cpu().double()
         _, extents, axes = torch.linalg.svd(positions - positions.mean(0))
         rank = int((extents > FLAT * extents[0]).sum())
         span = axes[:rank]
-        projection, lattice = span.T @ span, _lattice(rank)
+        projection, lattice = span.T @ span, _lattice(rank, coarseness * SPACINGS[rank])
         sides = torch.eye(3, dtype=span.dtype)[[2, 1, 0] if rank == 2 else [1, 0]]
         if rank == 1:
             x, y, _ = span[0].tolist()
@@ -94,9 +94,8 @@ def _neighbours(like: Tensor, grid: DirectionGrid) -> Tensor:
     return gaps.topk(NEIGHBOURS, largest=False).indices.to(like.device)
 
 
-def _lattice(rank: int) -> Tensor:
+def _lattice(rank: int, spacing: float) -> Tensor:
     """Points (direction, rank): along a line, in triangles over a disc, or spiralling on a sphere."""
-    spacing = SPACINGS[rank]
     if rank == 3:
         count = round(8 * math.pi / math.sqrt(3) / spacing**2)
         index = torch.arange(count, dtype=torch.float64)

@@ -62,7 +62,7 @@ class AudioFile:
                 file.frames,
                 file.subtype,
             )
-            if file.format == "OGG" and file.channels in REORDERED and "libsndfile" not in file.software:
+            if file.format == "OGG" and file.channels in REORDERED and not _is_by_libsndfile(path):
                 raise ValueError(
                     f"{path} is Ogg with {file.channels} channels, which encoders reorder and filter as surround sound: "
                     "decode it to WAV with the program that made it"
@@ -109,6 +109,12 @@ class AudioFile:
             settings = self.sample_rate, self.channels, self._subtype, "LITTLE", "RAW"
             with _Samples(self.path, self._raw) as raw, _Sequential(raw, "r", *settings) as file:
                 yield file
+
+
+def _is_by_libsndfile(path: Path) -> bool:
+    """It alone keeps the channels of an Ogg file in the order that they came."""
+    with path.open("rb") as file:
+        return b"ENCODER=libsndfile" in file.read(4096)
 
 
 class Recording:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 # Programs that write to a pipe cannot know the size, and claim none, or one of these or a little less.
-PLACEHOLDERS, PLACEHOLDER_SLACK = (0x7F000008, 2**31 + 64, 2**32, 2**63, 2**64), 2**16
+PLACEHOLDERS, PLACEHOLDER_SLACK = (0x7F000008, 2**31, 2**32, 2**63, 2**64), 2**16
 WRAP = 2**32
 OGG_PAGE, OGG_END_FLAG = 65_307, 4  # the most bytes in a page, and the mark of a stream's last
 

@@ -17,9 +17,12 @@ AZIMUTH_ERROR = 0.17  # radians by which a stated azimuth is usually wrong, at m
 SCATTER = 0.04  # of a detection's slowness
 ENOUGH = 0.6  # evidence, in sure blocks, that outweighs the horizontal plane
 # Following. Distances are slownesses, and times are blocks.
-GATE, GATE_GROWTH, WIDEST_GATE = 0.17, 0.004, 0.5  # how far from the expected place the talker may turn up
+GATE, LOOSEST_GATE = 0.2, 0.33  # how far from the expected place a still talker may turn up: at once, and ever
+SPREADS = 6, 25  # blocks of their usual speed that widen each of those
+FIRST_SPEED, SPEED_MEMORY = 0.02, 0.97  # the usual speed before any is seen, and what a block keeps of it
+HEARD = 0.1  # the weight from which a detection is the talker's
 POSITION_GAIN, VELOCITY_GAIN, FASTEST, COASTING = 0.5, 0.06, 0.06, 0.93
-RIVAL_MEMORY = 0.993  # about 14 s
+RIVAL_GAIN, RIVAL_MEMORY = 0.3, 0.997  # what a block adds to a place that another speaks from, and keeps: 30 s
 
 
 def elevation_votes(detections: Detections, azimuth: Tensor, grid: DirectionGrid) -> Tensor:
@@ -53,6 +56,7 @@ class Follower(NamedTuple):
     Attributes:
         slowness: (batch, 3).
         velocity: (batch, 3), for each block.
+        speed: (batch,), their usual one.
         quiet: (batch,), blocks since the talker was last heard, or -1 before the first time.
         votes: (batch, elevation), gathered until then.
         rivals: (batch, direction), from 0 to 1: where others have spoken lately.
@@ -60,6 +64,7 @@ class Follower(NamedTuple):
 
     slowness: Tensor
     velocity: Tensor
+    speed: Tensor
     quiet: Tensor
     votes: Tensor
     rivals: Tensor
@@ -68,36 +73,43 @@ class Follower(NamedTuple):
     def start(cls, azimuth: Tensor, elevation: Tensor, grid: DirectionGrid) -> Follower:
         slowness, zeros = grid.slowness(unit_vector(azimuth, elevation)), torch.zeros_like(azimuth)[:, None]
         votes, rivals = zeros * _elevations(grid, zeros), zeros * grid.points_like(zeros)[:, 0]
-        return cls(slowness, 0 * slowness, zeros[:, 0] - 1, votes, rivals)
+        return cls(slowness, 0 * slowness, zeros[:, 0] + FIRST_SPEED, zeros[:, 0] - 1, votes, rivals)
 
     def advanced(self, block: Detections, azimuth: Tensor, searching: bool, grid: DirectionGrid) -> Follower:
         """Take in one `block` (batch, 1, PEAKS, ...). `searching` says that the start's elevation is unknown."""
-        waiting, slowness, votes = self.quiet < 0, self.slowness, self.votes
+        waiting, quiet, slowness, votes = self.quiet[:, None] < 0, self.quiet.relu()[:, None], self.slowness, self.votes
         if searching:
             votes = votes + elevation_votes(block, azimuth, grid)
-            slowness = grid.slowness(unit_vector(azimuth, best_elevation(votes, grid))).where(
-                waiting[:, None], slowness
-            )
+            slowness = grid.slowness(unit_vector(azimuth, best_elevation(votes, grid))).where(waiting, slowness)
         expected, found, strength = slowness + self.velocity, block.slowness[:, 0], block.strength[:, 0]
         offsets, shapes = found - expected[:, None], bump(grid.points_like(found), found)
-        gate = (GATE + self.quiet.relu() * (GATE_GROWTH + self.velocity.norm(dim=1))).clamp_max(WIDEST_GATE)
-        distances = offsets.norm(dim=-1)
-        taken = (shapes * self.rivals[:, None]).sum(-1) / (shapes.square().sum(-1) + 1e-6)
-        free = (1 - 2 * taken).relu().maximum((distances < WIDTH).to(taken.dtype))
-        weights = strength.square() * free * (1 - (distances / (gate + 0.1 * waiting)[:, None]) ** 4).relu()
-        weight, best = weights.max(1, keepdim=True)
-        weight = weight * (~waiting[:, None] | (votes.amax(1, keepdim=True) > ENOUGH) | (not searching))
-        error, heard = offsets.take_along_dim(best[..., None], 1)[:, 0], weight[:, 0] > 0.15
+        speed, distances = self.speed[:, None], offsets.norm(dim=-1)
+        gate = (GATE + (SPREADS[0] + quiet) * speed).minimum(LOOSEST_GATE + SPREADS[1] * speed)
 
-        pull = POSITION_GAIN + (1 - POSITION_GAIN) * (self.quiet[:, None] / 5).abs().clamp_max(1)
-        push = VELOCITY_GAIN * ~waiting[:, None] / (1 + self.quiet.relu()[:, None] / 4)
-        velocity = self.velocity * (COASTING + (1 - COASTING) * weight.sqrt()) + push * weight * error
-        velocity = velocity * (FASTEST / velocity.norm(dim=1, keepdim=True).clamp_min(FASTEST))
-        is_other = (distances > GATE + WIDTH) & ~(heard[:, None] & (weights == weight))
+        # The best detection is strong, near, and not where somebody else has been, unless the talker is just there.
+        taken = (shapes * self.rivals[:, None]).sum(-1) / (shapes.square().sum(-1) + 1e-6)
+        free = (1 - 2 * taken).relu().maximum(((distances < WIDTH) & (quiet < SPREADS[0])).to(taken.dtype))
+        weights = strength.square() * free * (1 - (distances / gate) ** 4).relu() / (1 + distances / GATE)
+        weight, best = weights.max(1, keepdim=True)
+        trust, heard = weight.sqrt() * (weight > HEARD / 2), weight > HEARD
+        error = offsets.take_along_dim(best[..., None], 1)[:, 0]
+
+        pull = (POSITION_GAIN + (quiet + 5 * waiting) / 10).clamp_max(1)
+        velocity = self.velocity * (COASTING + (1 - COASTING) * trust) + VELOCITY_GAIN * trust * error * ~waiting / (
+            1 + quiet / 4
+        )
+        pace = velocity.norm(dim=1, keepdim=True)
+        speed = speed.lerp(pace.clamp_max(FASTEST), (1 - SPEED_MEMORY) * trust)
+        is_other = (distances > gate + WIDTH) | (heard & (weights < weight) & (distances > GATE))
         others = (shapes * (strength.square() * is_other)[..., None]).amax(1)
-        rivals = (self.rivals * RIVAL_MEMORY).lerp(torch.ones_like(others), 0.3 * others)
-        quiet = (self.quiet + ~waiting).where(~heard, 0)
-        return Follower(expected + pull * weight.sqrt() * error, velocity, quiet, votes, rivals)
+        return Follower(
+            slowness=expected + pull * trust * error,
+            velocity=velocity * (FASTEST / pace.clamp_min(FASTEST)),
+            speed=speed[:, 0],
+            quiet=(self.quiet + ~waiting[:, 0]).where(~heard[:, 0], 0),
+            votes=votes,
+            rivals=(self.rivals * RIVAL_MEMORY).lerp(torch.ones_like(others), RIVAL_GAIN * others),
+        )
 
 
 def follow(detections: Detections, azimuth: Tensor, elevation: Tensor | None, grid: DirectionGrid) -> Tensor:

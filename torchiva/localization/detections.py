@@ -26,7 +26,7 @@ from torchiva.primitives import to_planes
 PEAKS = 4  # talkers that are looked for in one block
 ADJACENT = 7  # points, with itself, that a summit must top
 REACH = 2.2 * WIDTH  # of slowness, over which a peak is averaged
-CELLS_AT_ONCE = 60_000  # frames times directions, which keeps the hidden layers in a CPU's cache
+CELLS_AT_ONCE = 110_000  # frames times directions, which keeps the hidden layers in a CPU's cache
 GPU_CELLS_AT_ONCE = 4_000_000
 SECTION_BLOCKS, SECTION_SAMPLES = 320, 6_000_000  # the most of a long recording that is read at once: 30 s
 WARM_UP_BLOCKS = 20  # read before each section
@@ -56,9 +56,10 @@ def detect_throughout(
     return Detections(*(torch.cat(parts, 1) for parts in zip(*found, strict=True)))
 
 
-def detect_in(network: Localizing, repaired: Repaired, array: MicArray, sample_rate: int) -> Detections:
-    """The detections (batch, block, ...) of a batch of clips."""
-    return detect(speech_map(network, repaired, array, sample_rate), array.grid)
+def detect_roughly(network: LocalizerNetwork, repaired: Repaired, array: MicArray, sample_rate: int) -> Detections:
+    """The detections (batch, block, ...) of a batch of clips, on the coarse grid, which takes half the time."""
+    stretches = _stretches(network, repaired, array.centred(repaired.waveform), array.coarse_grid, sample_rate)
+    return detect(torch.cat([*stretches], 1), array.coarse_grid)
 
 
 def map_throughout(

@@ -68,7 +68,8 @@ class SRPPHAT(nn.Module):
         """Mean coherence (batch, direction, frame) at the best elevation, and which frames (batch, 1, frame) count."""
         flat, ends = flatten_waveform(waveform, self.array, lengths)
         if flat.numel():
-            flat = repair(flat, self.array.centred(flat), self.sample_rate, ends).waveform
+            repaired = repair(flat, self.array.centred(flat), self.sample_rate, ends)
+            flat = repaired.waveform.where(repaired.health.usable.sum(1)[:, None, None] > 1, flat)
         with full_precision(flat):
             phases, frequencies = phase_transform(self.stft(flat), self.stft, self.sample_rate)
             steering = _steering(self.array, self.azimuths.to(flat)[None], flat.new_zeros(1), frequencies)

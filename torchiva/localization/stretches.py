@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -58,17 +59,21 @@ class Stretch:
 def link(slowness: np.ndarray, strength: np.ndarray) -> list[Stretch]:
     """The stretches among detections (block, peak, 3) and (block, peak)."""
     chains: list[list[tuple[int, int]]] = []
-    heads: dict[int, np.ndarray] = {}  # the smoothed end of each chain that can still go on
-    for block, peak in np.argwhere(strength > FAINT).tolist():
-        place = slowness[block, peak]
+    heads: dict[int, list[float]] = {}  # the smoothed end of each chain that can still go on
+    found = strength > FAINT
+    for (block, peak), place, weight in zip(
+        *(part.tolist() for part in (np.argwhere(found), slowness[found], strength[found])), strict=True
+    ):
         heads = {chain: head for chain, head in heads.items() if block - chains[chain][-1][0] <= LONGEST_GAP}
-        gaps = {chain: ((head - place) ** 2).sum() for chain, head in heads.items() if chains[chain][-1][0] < block}
-        nearest = min(gaps, key=gaps.__getitem__, default=None)
-        if nearest is None or gaps[nearest] > LINK**2:
+        gaps = [(math.dist(head, place), chain) for chain, head in heads.items() if chains[chain][-1][0] < block]
+        gap, nearest = min(gaps, default=(math.inf, 0))
+        if gap > LINK:
             heads[len(chains)] = place
             chains.append([(block, peak)])
         else:
-            heads[nearest] = heads[nearest] + (place - heads[nearest]) * SMOOTHING * strength[block, peak]
+            heads[nearest] = [
+                old + (new - old) * SMOOTHING * weight for old, new in zip(heads[nearest], place, strict=True)
+            ]
             chains[nearest].append((block, peak))
     indices = (tuple(np.array(chain).T) for chain in chains)
     return [Stretch(*index, slowness[index], strength[index]) for index in indices]  # type: ignore[call-arg]

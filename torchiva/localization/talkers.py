@@ -72,5 +72,6 @@ def _talker(track: Track, slowness: Tensor, strength: Tensor, grid: DirectionGri
         totals = zeros.index_add(0, blocks, weights)
         means = torch.zeros_like(path).index_add(0, blocks, weights[:, None] * places) / (totals[:, None] + 1e-12)
         path = grid.unit_vector(bridged(means, totals * (totals > SPEAKING**3)))
+        direction = torch.nn.functional.normalize((totals[:, None] * path).sum(0), dim=0)
     activity = zeros.scatter_reduce(0, blocks, strengths.detach(), "amax")
     return Talker(direction, path, activity, track.presence, track.walks)

@@ -7,7 +7,7 @@ slownesses, and times are blocks of 96 ms.
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import pairwise, permutations
 
 import numpy as np
 
@@ -19,6 +19,7 @@ TALKER, POSSIBLE = 0.75, 0.3  # the presence from which a track is a person, and
 RESTLESS, WALKED, LEANED = 0.06, 0.13, 0.35  # travel that hints at a walk, that shows one, and that a seat allows
 SETTLED = 3  # sure stretches, from which a seat is somebody's own
 PACE, LONGEST_STRIDE = 0.03, 1.7  # how far a walker can go in a block, and in any one pause
+HANDOVER, LINGERING = 0.4, 6  # a quick walker's peak can jump this far, while the old one lasts so many blocks
 SAME_HEIGHT = 0.05  # difference in the length of two slownesses
 
 
@@ -69,6 +70,10 @@ def find_tracks(slowness: np.ndarray, strength: np.ndarray) -> list[Track]:
         if not (owner := owner or next((each for each in walkers if _stride(each.stretches[-1], stretch) < 1), None)):
             walkers.append(owner := Track(walks=True))
         owner.add(stretch)
+    restless = [seat for seat in seats if seat not in settled and any(each.travel > RESTLESS for each in seat.sure())]
+    if not walkers and (slow := next((a for a, b in permutations(restless, 2) if _is_a_stop(b, a, seats)), None)):
+        slow.walks = True  # no one stretch shows it, but two agree
+        walkers.append(seats.pop(seats.index(slow)))
     for walker in walkers:
         while stop := next((seat for seat in seats if _is_a_stop(seat, walker, seats)), None):
             walker.add(*stop.stretches)
@@ -85,7 +90,7 @@ def _nearest(seats: list[Track], places: np.ndarray) -> Track | None:
 def _stride(earlier: Stretch, later: Stretch) -> float:
     """The way between two stretches, over the most that one person could cover."""
     pause = later.blocks[0] - earlier.blocks[-1]
-    return float(np.linalg.norm(later.ends[0] - earlier.ends[1]) / min(LONGEST_STRIDE, SEAT + PACE * max(0, pause)))
+    return float(np.linalg.norm(later.ends[0] - earlier.ends[1]) / min(LONGEST_STRIDE, (HANDOVER + PACE * max(0, pause) if pause > -LINGERING else SEAT)))
 
 
 def _is_a_stop(seat: Track, walker: Track, seats: list[Track]) -> bool:

@@ -6,13 +6,14 @@ is shared by all directions of a grid, and reads the steered response of those c
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from torchiva.core.precision import full_precision
-from torchiva.networks.bands import BANDS, BINS, spread_over_bins
+from torchiva.networks.bands import BANDS, BINS, scaled_log, spread_over_bins
 from torchiva.networks.history import CausalConv, History
 from torchiva.networks.steered import BLOCK, RESPONSE_BANDS, SPECTRUM_FEATURES, Cells
 
@@ -20,6 +21,11 @@ LOOKAHEAD = 4 * BLOCK  # frames, of the output for clips
 WIDTH = 0.08  # of the Gaussian bump that marks a talker, as a slowness: 4.6 degrees
 STRIDE = 4  # bands in each row of the spectrum's hidden layers
 PEAK_MARGIN = 0.003  # keeps `1 - response` above its rounding error
+SHARPEST = 12.0
+LEAST_MASS = 1e-3  # of speech in a band
+# (slope, shift) that bring each feature to about -2 to 2
+MISFIT, CONTRAST, MASS, COUNT, PEAK_HEIGHT = (0.7, 0.7), (4, -1), (0.4, 1), (1, -1.4), (0.5, 1.5)
+LOG2_E = math.log2(math.e)  # exp2 is several times quicker than exp
 PRIOR = -5.0  # the logit of a talker in one direction, before training
 
 
@@ -53,14 +59,14 @@ class SpeechMask(nn.Module):
     def forward(self, spectrum: Tensor, history: History) -> tuple[Tensor, Tensor]:
         hidden = self.entry(spectrum.to(self.head.weight.dtype), history)
         hidden = hidden + self.place.view(hidden.shape[2:]).to(hidden.dtype)
-        hidden = hidden + self.before(hidden.relu(), history)
+        hidden = self.before(hidden.relu(), history).add_(hidden)
         summary = self.down(hidden.relu().flatten(2))[:, :, None]
         for layer in self.temporal:
             summary = summary + layer(summary.relu(), history)
         summary = summary[:, :, 0].relu()
         hidden = hidden + self.up(summary).view(hidden.shape)
-        hidden = hidden + self.after(hidden.relu(), history)
-        return self.head(hidden.relu()).flatten(2).mT, summary
+        hidden = self.after(hidden.relu(), history).add_(hidden)
+        return self.head(hidden.relu_()).flatten(2).mT, summary
 
 
 class LocalizerNetwork(nn.Module):
@@ -93,7 +99,7 @@ class LocalizerNetwork(nn.Module):
         for layer, rivals in zip(self.temporal, self.rivals, strict=True):
             active = hidden.relu()
             hidden = layer(active, history).add_(hidden).add_(rivals(active.amax(2, keepdim=True)))
-        logits = self.head(hidden.relu()).to(speech.dtype) + PRIOR
+        logits = self.head(hidden.relu_()).to(speech.dtype) + PRIOR
         live, late = (part.mT.flatten(1, 2) for part in logits.chunk(2, -1))
         return Prediction(live, late, speech)
 
@@ -103,23 +109,26 @@ class LocalizerNetwork(nn.Module):
         One is a peak at the best direction, `((1 - max r) / (1 - r))^k` as in NormMUSIC, whose sharpness k is learned.
         The other is `r - mean r`, in which a second source still shows.
         """
-        dtype, (batch, _, frames, directions) = summary.dtype, response.shape
+        dtype, (_, _, frames, directions) = summary.dtype, response.shape
         best, mean = response.amax(-1), response.mean(-1)
         least_misfit = (1 + PEAK_MARGIN - best).log()
-        bands = torch.cat([0.7 * least_misfit + 0.7, 4 * (best - mean) - 1, 0.4 * (mass + 1e-3).log() + 1], 1).mT
-        array = torch.stack([count.log() - 1.4, *(torch.full_like(count, rank == each) for each in (1, 2, 3))], 1)
+        heights = scaled_log(1 + PEAK_MARGIN - best, *MISFIT), CONTRAST[0] * (best - mean) + CONTRAST[1]
+        bands = torch.cat([*heights, scaled_log(mass + LEAST_MASS, *MASS)], 1).mT
+        array = torch.stack(
+            [scaled_log(count, *COUNT), *(torch.full_like(count, rank == each) for each in (1, 2, 3))], 1
+        )
         scene = self.scene(torch.cat([summary, bands.to(dtype), array[:, None].expand(-1, frames, -1).to(dtype)], -1))
         scene = scene.relu()
-        sharpness = 12 * (self.sharpness(scene).mT.to(best.dtype) - 1).sigmoid()
-        offset = sharpness * least_misfit + 0.5 * (mass + 1e-6).log() + 1.5
-        peaks = offset[..., None].addcmul((1 + PEAK_MARGIN - response).log(), sharpness[..., None], value=-1).exp()
+        sharpness = SHARPEST * (self.sharpness(scene).mT.to(best.dtype) - 1).sigmoid()
+        offset = sharpness * least_misfit + scaled_log(mass + LEAST_MASS**2, *PEAK_HEIGHT)
         peaks = (
-            peaks.to(dtype).unflatten(2, (-1, BLOCK)).transpose(2, 3).reshape(batch, -1, frames // BLOCK * directions)
+            (1 + PEAK_MARGIN - response).log_().mul_(-LOG2_E * sharpness[..., None]).add_(LOG2_E * offset[..., None])
         )
-        contrasts = response.unflatten(2, (-1, BLOCK)).sum(3)
-        contrasts = (contrasts - contrasts.mean(-1, keepdim=True)).to(dtype).flatten(2)
-        hidden = (self.peaks(peaks.mT) + self.contrasts(contrasts.mT)).unflatten(1, (-1, directions))
-        return hidden + self.context(scene.unflatten(1, (-1, BLOCK)).flatten(2))[:, :, None]
+        peaks = peaks.exp2_().to(dtype).unflatten(2, (-1, BLOCK)).transpose(2, 3).flatten(3).flatten(1, 2)
+        contrasts = sum((response[:, :, frame::BLOCK] for frame in range(1, BLOCK)), response[:, :, ::BLOCK])
+        contrasts = contrasts.sub_(mean.unflatten(2, (-1, BLOCK)).sum(3, keepdim=True)).to(dtype).flatten(2)
+        hidden = self.peaks(peaks.mT).add_(self.contrasts(contrasts.mT)).unflatten(1, (-1, directions))
+        return hidden.add_(self.context(scene.unflatten(1, (-1, BLOCK)).flatten(2))[:, :, None])
 
     def settings(self) -> dict[str, Any]:
         return {"widths": self.widths}

@@ -37,7 +37,7 @@ class Block(nn.Module):
 
     def forward(self, hidden: Tensor, timeline: Timeline) -> Tensor:
         active = timeline.masked(hidden.relu())
-        update = hidden + timeline.convolve(self.local, active)
+        update = timeline.convolve(self.local, active).add_(hidden)
         return update if self.pooled is None else update.add_(self.pooled(timeline.mean(active)))
 
 
@@ -115,7 +115,7 @@ class MaskNetwork(nn.Module):
     def forward(
         self, embedding: Tensor, timeline: Timeline, feedback: Tensor | None = None, memory: list[Tensor] | None = None
     ) -> Prediction:
-        hidden = embedding if feedback is None else embedding + self.feedback(self._input(feedback))
+        hidden = embedding if feedback is None else self.feedback(self._input(feedback)).add_(embedding)
         levels, dtype = [hidden], timeline.attention.dtype
         for depth, (down, block) in enumerate(zip(self.down, self.encoder, strict=True)):
             hidden = down(hidden.relu())
@@ -129,15 +129,15 @@ class MaskNetwork(nn.Module):
             rising = self.up[depth](hidden.relu()).unflatten(-1, (STRIDES[depth], -1)).transpose(2, 3)
             merged = levels[depth].unflatten(1, (-1, STRIDES[depth])) + rising
             hidden = self.decoder[depth](merged.flatten(1, 2), timeline)
-        hidden = hidden.relu()
+        hidden = hidden.relu_()
         weight, bias = torch.cat([self.head.weight, self.step.weight]), torch.cat([self.head.bias, self.step.bias])
         outputs = nn.functional.linear(hidden, weight, bias).to(dtype)
-        confidence, step = timeline.masked(outputs[..., 2:]).tanh().unbind(-1)
+        confidence, step = timeline.masked(outputs[..., 2:]).movedim(-1, 0).contiguous().tanh()
         priors = None
         if self.priors is not None:
             logs = self.priors(hidden.mean(2, keepdim=True)).to(dtype).movedim(-1, 1)
             priors = MAX_PRIOR * (logs / MAX_PRIOR).tanh()
-        masks = outputs[..., :2].movedim(-1, 1).sigmoid()
+        masks = outputs[..., :2].movedim(-1, 1).contiguous().sigmoid()
         return Prediction(masks, (MAX_STEP * step).exp(), MAX_CONFIDENCE * confidence, speaking, memory, priors)
 
     def settings(self) -> dict[str, Any]:

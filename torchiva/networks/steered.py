@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import avg_pool1d
 
 from torchiva.geometry.steering import diffuse_coherence, steering_vectors
-from torchiva.networks.bands import band_mean, fit_bins
+from torchiva.networks.bands import band_mean, fit_bins, scaled_log
 from torchiva.networks.history import History
 
 BLOCK = 3  # frames that the network takes at a time: 96 ms
@@ -24,6 +24,8 @@ SPECTRUM_FEATURES = 4
 LOADING = 0.03  # of the diffuse field; less would sharpen a small array's beam, but magnify its errors
 LEVEL_FRAMES = 48  # 1.5 s, over which a band's usual level is taken
 RANGE = 1e-5  # of the ratios of powers that are told apart
+EVENEST = 3e-3
+RATIO, UNEVENNESS = (0.3, 0.5), (0.7, 2)  # (slope, shift) of the logarithms
 TINY = 1e-30
 
 
@@ -101,8 +103,8 @@ def _spectrum(power: Tensor, magnitude: Tensor, count: Tensor, history: History)
     level = band_mean(total).mT
     usual = avg_pool1d(history.extend(level, LEVEL_FRAMES - 1).mT.sqrt(), LEVEL_FRAMES, 1).mT.square()
     scales = usual, level.mean(2, keepdim=True), usual.mean(2, keepdim=True)
-    ratios = [0.3 * (level / (scale + TINY) + RANGE).log() + 0.5 for scale in scales]
-    spread = 0.7 * (band_mean(unevenness).mT.clamp_min(0) + 3e-3).log() + 2
+    ratios = [scaled_log(level / (scale + TINY) + RANGE, *RATIO) for scale in scales]
+    spread = scaled_log(band_mean(unevenness).mT.clamp_min(0) + EVENEST, *UNEVENNESS)
     audible = level.amax(2) > 100 * TINY
     return torch.stack([*ratios, spread], -1) * audible[..., None, None], audible
 

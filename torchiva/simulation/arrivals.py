@@ -17,6 +17,7 @@ from torchiva.geometry.steering import SPEED_OF_SOUND
 DELAY = 40  # samples by which every response is late, so that no pulse is cut
 PULSE, FRACTIONS, INCIDENCES = 32, 64, 37  # taps in one arrival, and its table's steps in delay and in angle
 TAIL_DENSITY = 6000  # arrivals a second
+LOWEST = 25  # hertz; below it, reflections that all have one sign would add up without bound
 TREBLE = 3000  # hertz, above which a room may die away sooner
 
 
@@ -35,6 +36,9 @@ class Acoustics(NamedTuple):
     gain: np.ndarray
     seconds: float
     treble_decay: float
+
+    def direct_only(self, seconds: float) -> Acoustics:
+        return Acoustics(self.mirror[:1], self.shift[:1], self.gain[:1], seconds, 0)
 
 
 def shoebox(size: np.ndarray, centre: np.ndarray, rt60: float, mixing: float, rng: np.random.Generator) -> Acoustics:
@@ -93,6 +97,7 @@ def responses(
         skipped = (distance[0] - np.linalg.norm(microphones, axis=1).max()) * aligned
         _add_pulses(train, pulses, rays, gain, microphones, skipped, sample_rate / SPEED_OF_SOUND)
         onsets.append(DELAY + (distance[0] - skipped) * sample_rate / SPEED_OF_SOUND)
+    trains = signal.sosfilt(signal.butter(1, LOWEST, "high", fs=sample_rate, output="sos").astype(np.float32), trains)
     if len(acoustics.gain) == 1:
         return trains
     frequencies = fft.rfftfreq(taps, 1 / sample_rate).astype(np.float32)

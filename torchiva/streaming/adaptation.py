@@ -22,6 +22,7 @@ from torchiva.networks.mask import MaskNetwork
 from torchiva.networks.steered import BLOCK
 from torchiva.networks.timeline import CausalTimeline
 from torchiva.primitives import to_planes
+from torchiva.streaming.gate import Gate
 from torchiva.streaming.steering import Steerer, SteererState
 
 MAX_TAPS = 3
@@ -51,8 +52,6 @@ class AdaptationState(NamedTuple):
         filters: (batch, freq, tap, mic), for channels whose polarity has been corrected.
         presence: The logit that the target spoke in the last half second.
         anchor: (batch, 3), the direction in which all this was learned.
-        reference: (batch,), the last block's reference microphone.
-        level: (batch,), the gain that keeps the output's level when that changes.
         timeline: The mask network's running averages and past frames.
     """
 
@@ -61,8 +60,7 @@ class AdaptationState(NamedTuple):
     fit: RunningFit
     monitor: ChannelMonitor
     anchor: Tensor
-    reference: Tensor
-    level: Tensor
+    gate: Gate
     target: Target
     steerer: SteererState | tuple[()] = ()
     timeline: tuple[Tensor, ...] = ()
@@ -70,7 +68,7 @@ class AdaptationState(NamedTuple):
     @property
     def applied(self) -> Tensor:
         """The filters (batch, freq, tap, mic) for the channels as they come."""
-        return self.filters * (self.monitor.sign * self.level[:, None])[:, None, None]
+        return self.filters * (self.monitor.sign * (self.monitor.level * self.gate.gain)[:, None])[:, None, None]
 
 
 class Adaptation:
@@ -113,8 +111,7 @@ class Adaptation:
             fit=RunningFit.empty(filters),
             monitor=ChannelMonitor.start(self.positions),
             anchor=zeros.new_zeros(batch, 3),
-            reference=zeros.long(),
-            level=zeros + 1,
+            gate=Gate(zeros + 1, zeros, zeros),
             target=self._target(angles, usable),
             steerer=self.steerer.start(angles, usable) if self.steerer else (),
         )
@@ -144,7 +141,9 @@ class Adaptation:
             if self.steerer and steerer:
                 angles, steerer = self.steerer.step(newest_frames.detach(), channels.usable, angles, steerer)
             anchor, staying = _drag(state.anchor, self._heard(angles))
-            staying = staying * ((monitor.sign * state.monitor.sign).sum(1).abs() == monitor.sign.shape[1])
+            # What was learned for another reference or another polarity no longer holds.
+            is_same = (monitor.sign * state.monitor.sign).sum(1).abs() == monitor.sign.shape[1]
+            staying = staying * (is_same & (monitor.reference == state.monitor.reference))
             target = state.target
             if may_hold_any(torch.cat([angles, channels.usable], 1) != target.key):
                 target = self._target(angles, channels.usable)
@@ -173,10 +172,13 @@ class Adaptation:
                 fit = fit.without(~channels.usable.repeat(1, self.taps))
             assert prediction.priors is not None
             filters = fit.filters(start, target.coherences, spread_over_bins(prediction.priors.exp(), bins))
-            presence, level = presence.where(audible > 0, ABSENT), self._level(state, monitor, channels)
+            presence = presence.where(audible > 0, ABSENT)
+            gate = state.gate.updated(
+                presence.detach().sigmoid(), torch.view_as_real(mixture.detach()).square().mean((1, 2, 3)), audible
+            )
         memories = tuple(timeline.kept)
         new = AdaptationState(
-            filters, presence, fit, monitor, anchor, channels.reference, level, target, steerer, memories
+            filters, presence, fit, monitor, anchor, gate, target, steerer, memories
         )
         return new, estimate
 
@@ -184,11 +186,6 @@ class Adaptation:
         """The direction (batch, 3). Of one that was found, only the part that the array hears can be trusted."""
         direction = unit_vector(*angles.detach().T)
         return self.steerer.grid.slowness(direction) if self.steerer else direction
-
-    def _level(self, state: AdaptationState, monitor: ChannelMonitor, channels: Judgement) -> Tensor:
-        old, new = (monitor.log_gains.gather(1, mic[:, None])[:, 0] for mic in (state.reference, channels.reference))
-        was_heard = state.monitor.blocks.gather(1, state.reference[:, None])[:, 0] > 1
-        return state.level * ((old - new) / 2 * was_heard).exp()
 
     def _target(self, angles: Tensor, usable: Tensor) -> Target:
         wave = steering_vectors(self.positions, unit_vector(*angles.T)[:, None], self.frequencies)

@@ -99,7 +99,7 @@ class RoomBank:
             room = replace(room, centre=tuple(centre))
         mixing = 0.2 if rng.random() < 0.2 else rng.uniform(0.04, 0.09)
         acoustics = arrivals.shoebox(size, centre, room.rt60, mixing, rng)
-        free_air = arrivals.Acoustics(*(part[:1] for part in acoustics[:3]), DIRECT_TAPS / SAMPLE_RATE, 0)  # type: ignore[call-arg]
+        free_air = acoustics.direct_only(DIRECT_TAPS / SAMPLE_RATE)
         places: list[Place] = []
         for number in range(PLACES):
             neighbour = float(places[-1].angles[0, 0]) if number > 1 and rng.random() < 0.25 else None
