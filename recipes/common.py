@@ -22,9 +22,11 @@ ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_
 TORCHIVA = [sys.executable, "-m", "torchiva"]
 
 
-def speech_parser(description: str) -> argparse.ArgumentParser:
+def speech_parser(description: str, noise: bool = False) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("speech", type=Path, help="a folder of 16 kHz FLAC files, one speaker in each")
+    if noise:
+        parser.add_argument("noise", type=Path, help="a folder of recorded noises that hold no speech")
     return parser
 
 

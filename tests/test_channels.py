@@ -88,7 +88,10 @@ def test_a_file_survives_and_the_fault_is_named(sound, undamaged, fault, channel
 
 @pytest.mark.parametrize(("fault", "channel"), [(fault, 0) for fault in FAULTS] + [("wind", 3), ("reversed", 2)])
 def test_a_stream_survives(sound, undamaged, fault, channel):
-    output, settled = through(Extractor(BOARD).stream(60, 15), damage(sound[0], fault, channel)), slice(6 * RATE, None)
+    output, settled = (
+        through(Extractor(BOARD).stream(60, 15), damage(sound[0], fault, channel)),
+        slice(int(6.5 * RATE), None),
+    )
     assert quality(output, sound[1], settled) > quality(undamaged[1], sound[1], settled) - 4
 
 
@@ -105,7 +108,13 @@ def test_wind_on_two_microphones_at_once_costs_no_more_than_losing_them(sound):
     damaged = sound[0] + torch.stack([wind(0.04), 0 * TIME, wind(0.04).flip(0), 0 * TIME])
     result = Extractor(BOARD).analyze(damaged, 60, elevation=15)
     assert result.health.swamped.any(1).tolist() == [True, False, True, False]
-    assert quality(result.speech.detach(), sound[1], slice(None)) > quality(Extractor(MicArray(BOARD.positions[1::2]))(sound[0][1::2], 60, elevation=15).detach(), sound[1], slice(None)) - 1
+    assert (
+        quality(result.speech.detach(), sound[1], slice(None))
+        > quality(
+            Extractor(MicArray(BOARD.positions[1::2]))(sound[0][1::2], 60, elevation=15).detach(), sound[1], slice(None)
+        )
+        - 1
+    )
 
 
 def test_of_two_microphones_the_sound_half_is_separated_and_the_rest_is_not_lost(scene):

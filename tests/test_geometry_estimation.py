@@ -6,9 +6,11 @@ import torch
 from scipy.linalg import orthogonal_procrustes
 from support import BOARD, RATE, gain, heard, run, voices, write
 
-from torchiva import Localizer, MicArray, Separator
+from torchiva import Extractor, Localizer, MicArray, Separator
 from torchiva.io.audio import read_audio
 from torchiva.metrics import si_sdr
+from torchiva.simulation import Room
+from torchiva.simulation.scenes import convolve
 
 CUBE = MicArray([[x, y, z] for x in (-0.05, 0.05) for y in (-0.05, 0.05) for z in (-0.05, 0.05)])
 PLACES = [(30, 1.4, 15), (130, 1.7, 10), (250, 1.2, 35), (310, 1.5, -15)]
@@ -118,3 +120,38 @@ def test_check_prints_the_order_and_the_scale_that_mend_it(tmp_path, capsys):
     assert run("check", source, "--array", "kinect", "--channels", "3,1,4,2") == 0
     assert run("check", write(tmp_path / "in.wav", conversation(BOARD)), "--array", "circular:4:0.1") == 1
     assert "multiply the positions by about 0." in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("array", "azimuths"), [(MicArray.circular(6, 1), (20, 130)), (MicArray.linear(5, 0.5), (55, 120))]
+)
+@torch.no_grad()
+def test_talkers_near_a_wide_array(array, azimuths):
+    images = heard(voices(8), array, [(azimuth, 2, 12) for azimuth in azimuths], rt60=0.3)
+    for azimuth, image in zip(azimuths, images, strict=True):
+        assert si_sdr(Extractor(array)(images.sum(0), azimuth + 3), image[0]) > 6
+
+
+def ambisonic(sources, places):
+    """W, Y, Z and X (source, 4, time), from the pressure and its gradient between microphones 4 mm apart."""
+    probe = MicArray(
+        0.002 * torch.tensor([[0, 0, 0], [0, 1, 0], [0, 0, 1], [1, 0, 0], [0, -1, 0], [0, 0, -1], [-1, 0, 0.0]])
+    )
+    room = Room((6, 5, 3), 0.3, (3.1, 2.2, 1.2))
+    responses = room.responses(probe, [room.place(*place) for place in places], RATE)
+    spectra = torch.fft.rfft(convolve(sources[:, None], responses))
+    hertz = torch.fft.rfftfreq(sources.shape[1], 1 / RATE)
+    velocity = (spectra[:, 1:4] - spectra[:, 4:]) / (2j * np.pi * hertz.clamp_min(80) / 343 * 0.004)
+    return 0.03 * torch.fft.irfft(torch.cat([spectra[:, :1], velocity], 1))
+
+
+@torch.no_grad()
+def test_ambisonics(tmp_path):
+    images = ambisonic(voices(8), [(40, 1.5, 10), (-70, 1.5, 5)])
+    mixture = images.sum(0) + 0.0005 * torch.randn(4, 8 * RATE)
+    assert sorted(Localizer(MicArray.ambix()).locate(mixture).tolist()) == pytest.approx([40, 290], abs=6)
+    for azimuth, image in zip((40, -70), images, strict=True):
+        assert gain(expected := Extractor(MicArray.ambix())(mixture, azimuth), mixture, image[0]) > 10
+    source = write(tmp_path / "in.wav", mixture)
+    assert run("extract", source, "-o", tmp_path / "out.wav", "--array", "ambix", "--azimuth", -70) == 0
+    assert si_sdr(read_audio(tmp_path / "out.wav")[0][0], expected) > 40

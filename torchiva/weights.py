@@ -118,5 +118,5 @@ def read_weights(path: File, kinds: list[str]) -> Network:
     if not all(parameter.isfinite().all() for parameter in network.parameters()):
         raise ValueError(f"{path} is damaged: it holds NaN or infinite weights")
     for part in (*network.modules(), *network.parameters()):
-        part._is_hf_initialized = True  # type: ignore[union-attr]  # or a Hugging Face model around it starts it afresh
+        part._is_hf_initialized = True  # type: ignore[attr-defined]  # or a Hugging Face model around it starts it afresh
     return network.eval()

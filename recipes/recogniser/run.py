@@ -1,40 +1,24 @@
-"""Word error with each front end, and fine-tuning the pilot network on the recogniser's own loss."""
+"""Word error with each front end, and fine-tuning the mask network on the recogniser's own loss."""
 
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 from torchmetrics.functional.text import word_error_rate
 
-from recipes.common import RATE, report, speech_parser, table, talkers
-from recipes.localization.clips import measured_pairs
-from recipes.recogniser import baselines
+from recipes.common import report, speech_parser, table
+from recipes.extraction import baselines
+from recipes.extraction.scenes import SCENES, SECONDS, Scene, measured, simulated
 from recipes.recogniser.whisper import Whisper
-from recipes.thesis.experiment import ARRAY, CONFIGURATIONS, ROOM
-from torchiva import Extractor, MicArray
-from torchiva.simulation import Scene, render
+from torchiva import Extractor
 from torchiva.training.clip_task import ClipTraining
 from torchiva.training.recipe import read_recipe
 from torchiva.training.run import train
 
-MODEL, SECONDS, STEPS = "openai/whisper-base", 10, 60
+MODEL, STEPS = "openai/whisper-base", 60
 RECOGNISER_WEIGHT = 20  # for each nat a token, beside 1 for each dB
-
-Case = tuple[Scene, MicArray, float]
-
-
-def thesis_cases(speech: Path, rng: np.random.Generator) -> Iterator[Case]:
-    for places in CONFIGURATIONS:
-        responses = ROOM.responses(ARRAY, [ROOM.place(*place) for place in places.items()], RATE)
-        for target, azimuth in [*enumerate(places)] * 3:
-            yield render(talkers(speech, 2, SECONDS, rng), responses.roll(target, 0), ARRAY, RATE, rng), ARRAY, azimuth
-
-
-def measured_cases(speech: Path, folder: Path, rng: np.random.Generator) -> Iterator[Case]:
-    for index, (array, responses, azimuths) in enumerate(measured_pairs(folder, [slice(0, 8, 2), slice(0, 8)])):
-        target, voices = (index + index // 2) % 2, talkers(speech, 2, SECONDS, rng)
-        yield render(voices, responses.roll(target, 0), array, RATE, rng, sir=0), array, azimuths[target]
 
 
 def fine_tune(whisper: Whisper, speech: Path) -> Path:
@@ -49,49 +33,44 @@ def fine_tune(whisper: Whisper, speech: Path) -> Path:
     return train(read_recipe("speech", [*settings, *sizes]), task=RecogniserTraining)
 
 
-def scores(whisper: Whisper, cases: list[Case], methods: dict) -> Iterator[str]:
-    references = whisper.words(torch.stack([scene.images[0, 0] for scene, _, _ in cases]))
+def scores(whisper: Whisper, scenes: list[Scene], methods: dict) -> Iterator[str]:
+    references = whisper.words(torch.stack([scene.said for scene in scenes]))
+    sizes = torch.tensor([len(text.split()) for text in references])
     for method in methods.values():
-        outputs = torch.stack([method(*case) for case in cases])
-        yield f"{word_error_rate(whisper.words(outputs), references):.1%}"
-
-
-def streamed(scene: Scene, array: MicArray, azimuth: float) -> torch.Tensor:
-    stream = Extractor(array).stream(azimuth)
-    return torch.cat([stream.push(scene.mixture), stream.flush()])
+        heard = whisper.words(torch.stack([method(scene) for scene in scenes]))
+        rates = torch.stack([*map(word_error_rate, heard, references)]).clamp_max(1)
+        yield f"{(rates * sizes).sum() / sizes.sum():.1%}"
 
 
 if __name__ == "__main__":
-    parser = speech_parser(__doc__)
+    parser = speech_parser(__doc__, noise=True)
     parser.add_argument("--rirs", type=Path, help="the REVERB 2014 responses, as *AnglA.wav and *AnglB.wav")
     parser.add_argument("--train", type=Path, help="other speakers, on whom to fine-tune")
-    args, rng, whisper = parser.parse_args(), np.random.default_rng(0), Whisper(MODEL)
+    args, whisper = parser.parse_args(), Whisper(MODEL)
     methods = {
-        "First microphone": lambda scene, *_: scene.mixture[0],
+        "First microphone": lambda scene: scene.mixture[0],
         "Steered MPDR": baselines.steered_mpdr,
-        "Blind IVA, best output": baselines.blind_iva,
-        "Oracle-mask MVDR": baselines.oracle_mask_mvdr,
-        "`Extractor.stream`, 32 ms": streamed,
-        "`Extractor`": lambda scene, array, azimuth: Extractor(array)(scene.mixture, azimuth),
+        "Oracle-mask MVDR, 128 ms": partial(baselines.oracle_mask_mvdr, stft=baselines.SHORT),
+        "Oracle-mask MVDR, 512 ms": partial(baselines.oracle_mask_mvdr, stft=baselines.LONG),
+        "`Extractor`": baselines.extracted,
+        "`Extractor`, `dereverb=True`": partial(baselines.extracted, dereverb=True),
+        "Stream, 32 ms": baselines.streamed,
+        "Stream, `dereverb=True`": partial(baselines.streamed, dereverb=True),
     }
     if args.train:
         tuned = fine_tune(whisper, args.train)
         name = f"`Extractor`, after {STEPS} steps on Whisper's loss"
-        methods[name] = lambda scene, array, azimuth: Extractor(array, weights=tuned)(scene.mixture, azimuth)
+        methods[name] = lambda scene: Extractor(scene.array, weights=tuned)(scene.mixture, scene.azimuth)
     torch.set_grad_enabled(False)
-    suites = {"The thesis' room": list(thesis_cases(args.speech, rng))}
+    suites = {"Seated": [simulated("Seated", args.speech, args.noise, 100 + index) for index in range(SCENES)]}
     if args.rirs:
-        suites["Measured rooms"] = list(measured_cases(args.speech, args.rirs, rng))
-    columns = [scores(whisper, cases, methods) for cases in suites.values()]
+        suites["Measured rooms"] = list(measured(args.speech, args.rirs, np.random.default_rng(0)))
+    columns = [scores(whisper, scenes, methods) for scenes in suites.values()]
     report(
         __file__,
         "# Word error",
-        f"`python -m recipes.recogniser.run SPEECH --rirs FOLDER --train FOLDER`, which needs `transformers`. Each "
-        f"scene is {SECONDS} s of two LibriSpeech speakers that no pilot network has heard. The recogniser is "
-        f"`{MODEL}`. The references are model-labelled: they are its own transcripts of the target alone at the first "
-        "microphone. Insertions can take the figure past 100 %.",
-        table(
-            ["Front end", *(f"{name} ({len(cases)} scenes)" for name, cases in suites.items())],
-            [*zip(methods, *columns, strict=True)],
-        ),
+        "`python -m recipes.recogniser.run SPEECH NOISE --rirs FOLDER`, which needs `transformers`. The suites are those "
+        f"of [Extraction](../extraction/results.md): {SCENES} scenes of {SECONDS} s each. The recogniser is `{MODEL}`. The "
+        "references are model-labelled: they are its own transcripts of the dry speech. A clip counts as at most all wrong.",
+        table(["Front end", *suites], [*zip(methods, *columns, strict=True)]),
     )

@@ -32,15 +32,21 @@ def modules(device: str) -> list[str]:
     array, scene = make_scene(4, 10)
     waveform, localizer = scene.mixture.to(device), torchiva.Localizer(array).to(device)
     x = SHORT(waveform)
+    board = torchiva.MicArray.circular(4, 0.05)
+    on_board = torchiva.Separator(board).to(device)
+    planar = make_scene(4, 10, board)[1].mixture.to(device)
     calls = {
+        "`Extractor` on a circle, searching for the elevation": lambda _: on_board.extractor(planar, 60),
+        "`Extractor(dereverb=True)`": partial(torchiva.Extractor(array, dereverb=True).to(device), azimuth=60),
+        "`Localizer.locate` on a circle, counting": lambda _: on_board.localizer.locate(planar),
+        "`MicArray.estimate`": partial(torchiva.MicArray.estimate, sample_rate=RATE),
         "`SRPPHAT.locate`": torchiva.SRPPHAT(array).locate,
-        "`Localizer.locate`, told of 2 talkers": partial(localizer.locate, n_sources=2),
         "`Localizer.locate`, counting": localizer.locate,
         "`Separator`": torchiva.Separator(array).to(device),
         "`InformedIVA`": partial(torchiva.InformedIVA(array).to(device), azimuth=60),
         "`dereverberate`": torchiva.dereverberate,
     }
-    rows += [[name, f"{10 / best_time(partial(call, waveform), 3):.0f}"] for name, call in calls.items()]
+    rows += [[name, f"{10 / best_time(partial(call, waveform), 5):.0f}"] for name, call in calls.items()]
     guides = {"IVA": {}, "CIVA": {"steering": array.steering(SHORT.frequencies(RATE, x), 60)}}
     for name in ("AuxIVE", "IVA", "SIVA", "CIVA", "AuxIVA"):
         guide = guides.get(name, {"pilot": SHORT(scene.images[:1, 0].to(device)).norm(dim=1, keepdim=True)})
@@ -49,7 +55,7 @@ def modules(device: str) -> list[str]:
         rows.append([f"`Online({name})` at 512/256, blocks of 1 / 4 / 8 frames", factors])
     return [
         "## Against real time",
-        "Under `torch.inference_mode`, on 10 s of 4 microphones unless the row says otherwise.",
+        "Under `torch.inference_mode`, on 10 s of 4 microphones in a line unless the row says otherwise.",
         table(["Job", "Times real time"], rows),
     ]
 
@@ -68,7 +74,7 @@ def training(folder: Path, device: str) -> list[str]:
 
 
 def command_line(folder: Path) -> list[str]:
-    soundfile.write(folder / "in.wav", make_scene(4, 10)[1].mixture.T.numpy(), RATE)
+    soundfile.write(folder / "in.wav", 0.03 * make_scene(4, 10)[1].mixture.T.numpy(), RATE)
     options = {"extract": "-o out.wav --azimuth 60", "locate": "", "separate": "-o out", "check": ""}
     commands = {'`python -c "import torch"`': ["-c", "import torch"], "`torchiva --help`": ["-m", "torchiva", "--help"]}
     for name, words in options.items():

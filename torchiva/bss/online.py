@@ -144,9 +144,9 @@ class Online(nn.Module):
 
         # A silent block keeps the filters of the last audible one. Row 0 is what the state brought.
         numbers = torch.arange(1, count + 1, device=items.device)[:, None]
-        rows = nn.functional.pad((audible * numbers).cummax(0).values, (0, 0, 1, 0))
-        restored = torch.cat([state.restored, restored]).unflatten(0, (count + 1, batch))[rows, items]
-        reference = torch.cat([state.reference, reference]).view(count + 1, batch)[rows, items]
+        last = nn.functional.pad((audible * numbers).cummax(0).values, (0, 0, 1, 0))
+        restored = torch.cat([state.restored, restored]).unflatten(0, (count + 1, batch))[last, items]
+        reference = torch.cat([state.reference, reference]).view(count + 1, batch)[last, items]
         after = OnlineState(filters, restored[-1].clone(), reference[-1], memory, peak[-1], heard[-1], gram, ())
         return restored, reference, after
 

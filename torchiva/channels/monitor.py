@@ -16,8 +16,9 @@ SILENCE = 1e-10  # of the running power; below it, nothing is learned or forgott
 RECENT = 0.85  # the share of the low band's evidence that each block keeps: about 0.6 s
 DECAYING_CHANCE = 0.7
 FEWEST_FRAMES = 8  # from which channels are compared with each other
+STRIKES, STRIKE_MEMORY = 3.5, 0.93  # faulty blocks from which a channel is left out, and what a block keeps of them
 HELD_BLOCKS = 20  # for which a channel stays out after its last fault
-THUMP, THUMP_PARTS = 0.6, 12  # a block holds one if this share of its power lies in the means of so many parts
+THUMP, THUMP_PARTS = 0.55, 24  # a block holds one if this share of its power lies in the means of so many parts
 LONGEST_THUMP = 12  # blocks
 GAIN_BLOCKS, GAIN_ERROR = 60, 0.7  # over which a log gain is averaged, and the most by which one may differ from it
 PROVEN = 5  # blocks, from which the first microphone's gain is known
@@ -32,6 +33,7 @@ class ChannelMonitor(NamedTuple):
             it was surely sound.
         reference: (batch,). It moves only when it must.
         sign: (batch, mic), -1 where the polarity is reversed.
+        strikes: (batch, mic), a fading count of each channel's faulty blocks.
         out: (batch, mic), for how many more blocks each channel is left out.
         thumping: (batch,), blocks in a row that held a thump.
     """
@@ -43,6 +45,7 @@ class ChannelMonitor(NamedTuple):
     proofs: Tensor
     reference: Tensor
     sign: Tensor
+    strikes: Tensor
     out: Tensor
     thumping: Tensor
 
@@ -53,7 +56,7 @@ class ChannelMonitor(NamedTuple):
         gram = zeros[..., None] * zeros[:, None]
         phases = gram[:, None].repeat(1, LOW_BINS.stop - LOW_BINS.start, 1, 1).to(gram.dtype.to_complex())
         low = LowBand(phases, zeros[:, None].repeat(1, 2, 1), zeros[:, 0])
-        return cls(gram, zeros, low, zeros, zeros, zeros[:, 0].long(), zeros + 1, zeros, zeros[:, 0])
+        return cls(gram, zeros, low, zeros, zeros, zeros[:, 0].long(), zeros + 1, zeros, zeros, zeros[:, 0])
 
     def updated(
         self, block: Tensor, x: Tensor, stft: STFT, gaps: Tensor, forget: float
@@ -88,14 +91,21 @@ class ChannelMonitor(NamedTuple):
         dead = levels.dropouts(powers, usual, log_gains.exp()).any(1)
         live = ~(dead | unrelated)[:, None].expand(-1, x.shape[-1], -1)
         swamped = levels.swamping(powers, log_gains.exp(), live, gaps)[0].any(1)
-        is_sure = (low.squared_coherence().amax(-1) > RELATED + 1 / low.frames[:, None]) & heard[:, None] & ~(dead | swamped)
+        is_sure = (
+            (low.squared_coherence().amax(-1) > RELATED + 1 / low.frames[:, None]) & heard[:, None] & ~(dead | swamped)
+        )
         proofs = (self.proofs + is_sure).clamp_max(GAIN_BLOCKS)
-        log_gains = log_gains + (logs - log_gains).nan_to_num().clamp(-GAIN_ERROR, GAIN_ERROR) * is_sure / proofs.clamp_min(1)
+        log_gains = log_gains + (logs - log_gains).nan_to_num().clamp(
+            -GAIN_ERROR, GAIN_ERROR
+        ) * is_sure / proofs.clamp_min(1)
 
         failing = (dead | unrelated | swamped) & heard[:, None]
-        out = (self.out - audible[:, None]).clamp_min(0).where(~failing, HELD_BLOCKS)
+        strikes = self.strikes * STRIKE_MEMORY ** audible[:, None] + failing
+        is_lasting = failing & ((strikes > STRIKES) | (self.blocks < STRIKES) | (self.out > 0))
+        out = (self.out - audible[:, None]).clamp_min(0).where(~is_lasting, HELD_BLOCKS)
         too_few = ((out == 0).sum(1) < 2)[:, None]
         faulty = (out > 0) & (failing | ~too_few)
+        audible = audible * ~(failing & ~faulty).any(1)  # a knock or a dropout only costs its own blocks
 
         sound = audible[:, None] * ~failing
         blocks = self.blocks * forget**sound + sound
@@ -103,7 +113,11 @@ class ChannelMonitor(NamedTuple):
         gram = self.gram.lerp(latest, (rate[:, None] * rate[..., None]).sqrt())
         others = torch.arange(block.shape[1], device=block.device) != self.reference[:, None]
         channels = judge(gram, faulty=faulty, avoided=others)
-        return ChannelMonitor(gram, blocks, low, log_gains, proofs, channels.reference, sign, out, thumping), channels, audible
+        return (
+            ChannelMonitor(gram, blocks, low, log_gains, proofs, channels.reference, sign, strikes, out, thumping),
+            channels,
+            audible,
+        )
 
     @property
     def level(self) -> Tensor:

@@ -61,7 +61,7 @@ class Repaired(NamedTuple):
             lone frames.
         spectrogram: (batch, mic, freq, frame) of that, without constant offsets.
         audible: (batch,), false for silence.
-        spare: (batch, time) or 0: the reference microphone in the lone frames, and zero elsewhere.
+        spare: (batch, time or 1), the reference microphone in the lone frames, and zero elsewhere.
     """
 
     waveform: Tensor
@@ -69,7 +69,7 @@ class Repaired(NamedTuple):
     peak: Tensor
     channels: Judgement
     audible: Tensor
-    spare: Tensor | float
+    spare: Tensor
     health: Health
 
 
@@ -104,7 +104,7 @@ def repair(waveform: Tensor, positions: Tensor | None, sample_rate: int, lengths
             is_changed = (patched.any(2) | faults.thumps | lone[:, None]).any(-1, keepdim=True)
             scaled, centred = (signal * sign + change for signal in (centred.where(is_changed, scaled), centred))
         gram = centred @ centred.mT / lengths.clamp_min(1)[:, None, None]
-        channels, spare = judge(gram, faulty=faulty, avoided=avoided), 0.0
+        channels, spare = judge(gram, faulty=faulty, avoided=avoided), torch.zeros_like(peak)
         if mended is not None:
             spare = stft.inverse(channels.of_reference(mended) * lone[:, None], samples) * valid[:, 0]
         if may_hold_any(~channels.usable):

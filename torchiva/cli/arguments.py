@@ -110,7 +110,7 @@ def _add_array(parser: argparse.ArgumentParser, required: bool = False) -> None:
     parser.add_argument(
         "--array",
         required=required,
-        help="linear:COUNT:SPACING or circular:COUNT:RADIUS in metres, a geometry file, "
+        help="linear:COUNT:SPACING or circular:COUNT:RADIUS in metres, a geometry file, ambix, "
         f"or a board: {', '.join(PRESETS)}" + " (default: estimate it from the recording)" * (not required),
     )
     _add_channels(parser)

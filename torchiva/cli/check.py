@@ -29,7 +29,7 @@ def run(args: Namespace) -> int:
             report.add(recording[0], repair(recording, array.centred(recording), rate).health.item(0), start)
         print(f"{len(array)} microphones, {rate} Hz, {clip.frames / rate:.1f} s\n")
         print(draw_array(array, report.names), end="\n\n")
-        faults = report.faults() + _geometry_faults(array, clip, report.names)
+        faults = report.faults() + ([] if array.is_ambisonic else _geometry_faults(array, clip, report.names))
     print("\n".join(f"Fault: {fault}" for fault in faults) or "No faults found.")
     return 1 if faults else 0
 

@@ -24,6 +24,8 @@ def run(args: Namespace) -> int:
             "this reads and writes raw samples: use it as arecord -t raw ... | torchiva stream ... | aplay ..."
         )
     array = parse_array(args.array)
+    if array.is_ambisonic:
+        raise ValueError("a stream cannot take ambisonics: use torchiva extract")
     count = args.input_channels or array.channel_count
     channels = check_channels(args.channels, len(array)) if args.channels else array.channels_in(count)
     if channels is None or max(channels) >= count:

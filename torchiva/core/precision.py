@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+_BACKENDS: tuple[Any, ...] = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+
 
 @contextmanager
 def full_precision(like: Tensor) -> Iterator[None]:
@@ -33,7 +35,7 @@ class _ExactProducts:
     def __enter__(self) -> None:
         with self.lock:
             self.depth += 1
-            for backend in (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul) if self.depth == 1 else ():
+            for backend in _BACKENDS if self.depth == 1 else ():
                 if (setting := backend.fp32_precision) not in ("none", "ieee"):
                     self.saved.append((backend, setting))
                     backend.fp32_precision = "ieee"
@@ -42,7 +44,8 @@ class _ExactProducts:
         with self.lock:
             self.depth -= 1
             while self.saved and not self.depth:
-                backend, backend.fp32_precision = self.saved.pop()
+                backend, setting = self.saved.pop()
+                backend.fp32_precision = setting
 
 
 _EXACT_PRODUCTS = _ExactProducts()

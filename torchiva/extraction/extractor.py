@@ -21,6 +21,7 @@ from torchiva.geometry.inputs import check_array, flatten_angle, flatten_wavefor
 from torchiva.geometry.steering import unit_vector
 from torchiva.localization.aiming import best_elevation, elevation_votes, follow
 from torchiva.localization.detections import detect_roughly, detect_throughout
+from torchiva.localization.focusing import WIDE, focused_positions
 from torchiva.localization.srp import refine_azimuth
 from torchiva.networks.mask import MaskNetwork
 from torchiva.networks.steered import BLOCK
@@ -115,13 +116,7 @@ class Extractor(nn.Module):
         if follow or is_long or any(angle is not None and angle.ndim > 1 for angle in angles):
             speech = torch.stack([self._in_pieces(flat, item, ends, *angles, follow) for item in range(len(flat))])
         else:
-            at_once = max(1, CPU_SAMPLES // max(1, flat[0].numel())) if flat.is_cpu and is_readable(flat) else len(flat)
-            parts = [slice(first, first + at_once) for first in range(0, len(flat), at_once)]
-            results = (
-                self._extract(*(each if each is None else each[part] for each in (flat, *angles, ends)))[1]
-                for part in parts
-            )
-            speech = torch.cat([result.speech * absence_gain(result.presence)[:, None] for result in results])
+            speech = torch.cat([*self._whole(flat, *angles, ends)])
         return speech.reshape(batch + waveform.shape[-1:]).to(waveform.dtype)
 
     def analyze(
@@ -150,7 +145,7 @@ class Extractor(nn.Module):
             elevation,
         )
         shaped = [part.reshape(batch + part.shape[1:]) for part in (*parts, *health)]
-        return Extraction(*shaped[: len(parts)], Health(*shaped[len(parts) :]))  # type: ignore[call-arg]
+        return Extraction(*shaped[: len(parts)], Health(*shaped[len(parts) :]))
 
     def stream(
         self,
@@ -179,7 +174,7 @@ class Extractor(nn.Module):
 
         Wind, knocks and dropouts are patched first, as they were when the filters were fitted.
         """
-        flat, _ = flatten_waveform(waveform, self.array, None)
+        flat, _ = flatten_waveform(waveform, self.array, self.sample_rate)
         if flat.numel():
             repaired = repair(flat, self.array.centred(flat), self.sample_rate)
             patched = repaired.waveform * (repaired.peak * repaired.health.sign)[..., None]
@@ -209,10 +204,18 @@ class Extractor(nn.Module):
         return moving_spans(audio, len(self.array), self.sample_rate, path, BLOCK * self.stft.hop / 8)
 
     def _flatten(self, waveform: Tensor, lengths: Lengths) -> tuple[Tensor, Tensor | None]:
-        flat, ends = flatten_waveform(waveform, self.array, lengths)
+        flat, ends = flatten_waveform(waveform, self.array, self.sample_rate, lengths)
         if not len(flat):
             raise ValueError(f"the batch is empty: got a waveform of shape {tuple(waveform.shape)}")
         return flat, ends
+
+    def _whole(self, flat: Tensor, azimuth: Tensor, elevation: Tensor | None, ends: Tensor | None) -> Iterator[Tensor]:
+        """The speech of a few items at a time."""
+        at_once = max(1, CPU_SAMPLES // max(1, flat[0].numel())) if flat.is_cpu and is_readable(flat) else len(flat)
+        for part in (slice(first, first + at_once) for first in range(0, len(flat), at_once)):
+            rise, lengths = (None if each is None else each[part] for each in (elevation, ends))
+            _, result, _ = self._extract(flat[part], azimuth[part], rise, lengths)
+            yield result.speech * absence_gain(result.presence)[:, None]
 
     def _in_pieces(
         self, flat: Tensor, item: int, ends: Tensor | None, azimuth: Tensor, elevation: Tensor | None, following: bool
@@ -239,13 +242,19 @@ class Extractor(nn.Module):
             flat if samples else nn.functional.pad(flat, (0, 1)), self.array.centred(flat), self.sample_rate, ends
         )
         repaired = analysis.repaired
-        if elevation is None and grid.rank == 1:
+        if elevation is None and (grid.rank == 1 or self.array.size > WIDE):
             elevation = torch.zeros_like(azimuth)
         elif elevation is None:
             with torch.no_grad():
                 detections = detect_roughly(frozen_network(flat.device), repaired, self.array, self.sample_rate)
                 elevation = best_elevation(elevation_votes(detections, azimuth, grid), grid)
-        *_, last = analysis.passes(self.network, self.array.in_front(azimuth), elevation)
+        angles, positions = (self.array.in_front(azimuth), elevation), None
+        if self.array.size > WIDE:
+            with torch.no_grad(), full_precision(flat):
+                positions = focused_positions(
+                    repaired.spectrogram, analysis.positions, self.array.size, self.sample_rate, *angles
+                )
+        *_, last = analysis.passes(self.network, *angles, positions=positions)
         presence = last.presence.sigmoid() * repaired.audible
         speech = (last.speech + repaired.spare * repaired.peak)[:, :samples]
         result = last._replace(speech=speech, speaking=last.speaking.sigmoid(), presence=presence)

@@ -65,7 +65,7 @@ class InformedIVA(nn.Module):
 
     def analyze(self, waveform: Tensor, azimuth: float | Tensor, lengths: Lengths = None) -> tuple[Tensor, Tensor]:
         """The speech, and the probability (..., frame) on `stft` that the talker leads in the region of interest."""
-        (flat, ends), batch = flatten_waveform(waveform, self.array, lengths), waveform.shape[:-2]
+        (flat, ends), batch = flatten_waveform(waveform, self.array, self.sample_rate, lengths), waveform.shape[:-2]
         samples, azimuth = flat.shape[-1], self.array.in_front(flatten_angle(azimuth, batch, flat, "azimuth"))
         repaired = repair(
             flat if samples else nn.functional.pad(flat, (0, 1)), self.array.centred(flat), self.sample_rate, ends

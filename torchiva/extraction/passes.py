@@ -85,11 +85,25 @@ class Analysis:
             self.features = Features(to_planes(self.spectrogram), channels.usable, timeline)
 
     def passes(
-        self, network: MaskNetwork, azimuth: Tensor, elevation: Tensor, truncate: bool = False
+        self,
+        network: MaskNetwork,
+        azimuth: Tensor,
+        elevation: Tensor,
+        truncate: bool = False,
+        positions: Tensor | None = None,
     ) -> Iterator[Pass]:
-        """Each pass's result for angles (batch,). `truncate` stops gradients at the features, to train faster."""
+        """Each pass's result for angles (batch,). `truncate` stops gradients at the features, to train faster.
+
+        `positions` take the place of the array's own in steering.
+        """
         with full_precision(self.planes):
-            aim = Aim.of(self.positions, self.repaired.channels.usable, azimuth, elevation, self.bin_hertz)
+            aim = Aim.of(
+                self.positions if positions is None else positions,
+                self.repaired.channels.usable,
+                azimuth,
+                elevation,
+                self.bin_hertz,
+            )
             inputs = self.features.towards(aim)
         embedding, timeline = network.embed(*inputs), self.features.timeline
         output, feedback, memory = self.mixture / 2, None, None

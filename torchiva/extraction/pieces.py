@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map
 from torch.utils.checkpoint import checkpoint
 
 from torchiva.channels.repair import Health
@@ -54,7 +55,7 @@ class Voice(NamedTuple):
     health: Health
 
     def item(self, index: int) -> Voice:
-        return Voice(*(part[index] for part in self[:-1]), self.health.item(index))  # type: ignore[call-arg]
+        return tree_map(lambda part: part[index], self)
 
 
 class Piece(NamedTuple):

@@ -16,6 +16,7 @@ from torch import Tensor
 from torchiva.core.checks import MAX_MICROPHONES, check_sample_rate, check_waveform, require_finite
 from torchiva.core.constants import constant, on_device
 from torchiva.core.spans import Audio
+from torchiva.geometry.ambisonics import POSITIONS as VIRTUAL_POSITIONS
 from torchiva.geometry.grid import DirectionGrid
 from torchiva.geometry.steering import angle_between, distances, steering_vectors, unit_vector
 from torchiva.io.presets import PRESETS
@@ -36,6 +37,8 @@ class MicArray:
 
     Attributes:
         positions: (mic, 3) in float64. Do not change them: make another array.
+        size: Metres across.
+        is_ambisonic: Whether recordings are first-order AmbiX, from which the microphones are derived.
         is_line: Whether the microphones are collinear. Such an array hears only the angle from its axis.
         axis_azimuth: For a line, the azimuth along which it lies, from 0 up to 180 degrees. It is 180 more if the
             line faces the other way, so that its front is always anticlockwise from there.
@@ -67,6 +70,7 @@ class MicArray:
         self.front = None if front is None else tuple(map(float, front))
         if self.front and math.sin(math.atan2(self.front[1], self.front[0]) - math.radians(self.axis_azimuth)) < -0.1:
             self.axis_azimuth += 180
+        self.is_ambisonic = False
         self._derive()
         self.channels = list(range(len(points)) if channels is None else channels)
         self.channel_count = len(points) if channel_count is None else channel_count
@@ -78,13 +82,14 @@ class MicArray:
             )
 
     def _derive(self) -> None:
+        self.size = float(distances(self.positions).max())
         self.grid, self.coarse_grid = _grids(tuple(map(tuple, self.positions.tolist())), self.front)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if not name.endswith("grid")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"front": None} | state)
+        vars(self).update({"front": None, "is_ambisonic": False} | state)
         self._derive()
 
     @classmethod
@@ -99,6 +104,13 @@ class MicArray:
         _check_layout(count, radius, "radius")
         turns = 2 * np.pi * np.arange(count) / count
         return cls(radius * np.stack([np.cos(turns), np.sin(turns)], 1))
+
+    @classmethod
+    def ambix(cls) -> MicArray:
+        """First-order ambisonics in the order W, Y, Z, X. The front is azimuth 0, and outputs are as W hears them."""
+        array = cls(VIRTUAL_POSITIONS)
+        array.is_ambisonic = True
+        return array
 
     @classmethod
     def from_file(cls, path: str | PathLike[str]) -> MicArray:
@@ -131,7 +143,7 @@ class MicArray:
         return cls(estimate_positions(Audio.of(waveform), check_sample_rate(sample_rate)).positions)
 
     def microphones_only(self) -> MicArray:
-        """The same array without its channel map, for channels that have been picked already."""
+        """The same array for microphones that have been picked, or derived, already."""
         return MicArray(self.positions, front=self.front)
 
     def in_front(self, azimuth: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from torchiva.core.checks import Lengths, as_floating, flatten_batch, for_each_item, is_readable, require_finite
 from torchiva.core.constants import constant, on_device
+from torchiva.geometry.ambisonics import virtual_microphones
 from torchiva.geometry.array import MicArray
 
 
@@ -16,7 +17,9 @@ def check_array(array: MicArray) -> MicArray:
     return array
 
 
-def flatten_waveform(waveform: Tensor, array: MicArray, lengths: Lengths) -> tuple[Tensor, Tensor | None]:
+def flatten_waveform(
+    waveform: Tensor, array: MicArray, sample_rate: int, lengths: Lengths = None
+) -> tuple[Tensor, Tensor | None]:
     """Check (..., channel, time), and return it as (batch, mic, time), zeroed beyond `lengths` (batch,)."""
     waveform = as_floating(waveform)
     channels = array.channels_in(waveform.shape[-2]) if waveform.ndim >= 2 else None
@@ -30,7 +33,7 @@ def flatten_waveform(waveform: Tensor, array: MicArray, lengths: Lengths) -> tup
         waveform = waveform.index_select(-2, constant(waveform, tuple(channels), torch.long))
     flat, ends = flatten_batch(waveform, 2, lengths)
     require_finite(flat, "the waveform")
-    return flat, ends
+    return flatten_batch(virtual_microphones(flat, sample_rate), 2, ends) if array.is_ambisonic else (flat, ends)
 
 
 def flatten_angle(angle: float | Tensor, batch: torch.Size, like: Tensor, name: str) -> Tensor:

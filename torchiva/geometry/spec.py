@@ -10,7 +10,7 @@ from torchiva.io.tables import parse_number
 
 
 def parse_array(spec: str, folder: Path = Path()) -> MicArray:
-    """`linear:COUNT:SPACING`, `circular:COUNT:RADIUS`, a board's name, or a geometry file, whose path may start at `folder`.
+    """`linear:COUNT:SPACING`, `circular:COUNT:RADIUS`, `ambix`, a board's name, or a geometry file, whose path may start at `folder`.
 
     >>> len(parse_array("linear:4:0.08"))
     4
@@ -21,6 +21,8 @@ def parse_array(spec: str, folder: Path = Path()) -> MicArray:
         if size is None:
             raise ValueError(f"expected {kind}:COUNT:METRES, such as {kind}:4:0.05, but got {spec}")
         return getattr(MicArray, kind)(int(numbers[0]), size)
+    if spec.lower() == "ambix":
+        return MicArray.ambix()
     if spec.lower() in PRESETS:
         return MicArray.preset(spec)
     if (folder / spec).exists():

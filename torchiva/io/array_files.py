@@ -60,7 +60,7 @@ def _parse_odas(text: str) -> Description:
         facing, *others = {tuple(microphone.get("direction", ())) for microphone in general["mics"]}
         return Description(
             positions, channels, config["raw"]["nChannels"], facing if any(facing) and not others else None
-        )  # type: ignore[arg-type]
+        )
     except libconf.ConfigParseError as error:
         raise ValueError(f"the ODAS configuration is not well formed: {error}") from error
     except (KeyError, TypeError, AttributeError, ZeroDivisionError) as error:

@@ -54,7 +54,8 @@ class AudioFile:
     """
 
     def __init__(self, path: Path) -> None:
-        self.path, self._raw, self._is_low_24 = path, None, False
+        self.path, self._is_low_24 = path, False
+        self._raw: Samples | None = None
         with open_sound(path) as file:
             self.sample_rate, self.channels, self.frames, self._subtype = (
                 file.samplerate,

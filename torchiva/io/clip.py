@@ -11,6 +11,7 @@ from torch import Tensor
 
 from torchiva.core.checks import MAX_MICROPHONES, check_sample_rate, require_finite
 from torchiva.core.spans import Audio
+from torchiva.geometry.ambisonics import virtual_microphones
 from torchiva.geometry.array import MicArray
 from torchiva.io.audio import Recording
 
@@ -21,6 +22,7 @@ class Clip:
 
     recording: Recording
     channels: list[int]
+    is_ambisonic: bool = False
 
     @property
     def sample_rate(self) -> int:
@@ -34,7 +36,7 @@ class Clip:
         """(mic, time)."""
         samples = self.recording.read(start, stop)[self.channels]
         require_finite(samples, self.recording.name)
-        return samples
+        return virtual_microphones(samples[None], self.sample_rate)[0] if self.is_ambisonic else samples
 
     def audio(self, device: torch.device | str = "cpu") -> Audio:
         return Audio(lambda start, stop: self.read(start, stop).to(device), self.frames)
@@ -66,7 +68,7 @@ def find_clip(inputs: Sequence[Path], array: MicArray | None, channels: Sequence
         raise ValueError(f"{name}: {error}") from error
     if not recording.frames:
         raise ValueError(f"{name} holds no audio")
-    return Clip(recording, picked)
+    return Clip(recording, picked, bool(array and array.is_ambisonic))
 
 
 def check_channels(channels: Sequence[int], mics: int) -> list[int]:

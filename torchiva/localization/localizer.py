@@ -136,7 +136,7 @@ class Localizer(nn.Module):
         return ((probability.square() @ shares) / (ideal * shares.T).sum(1) + 1e-12).sqrt().clamp_max(1)
 
     def _items(self, waveform: Tensor, lengths: Lengths) -> list[Audio]:
-        flat, ends = flatten_waveform(waveform, self.array, lengths)
+        flat, ends = flatten_waveform(waveform, self.array, self.sample_rate, lengths)
         if not len(flat):
             raise ValueError(f"the batch is empty: got a waveform of shape {tuple(waveform.shape)}")
         return [

@@ -66,7 +66,7 @@ class SRPPHAT(nn.Module):
 
     def _response(self, waveform: Tensor, lengths: Lengths) -> tuple[Tensor, Tensor]:
         """Mean coherence (batch, direction, frame) at the best elevation, and which frames (batch, 1, frame) count."""
-        flat, ends = flatten_waveform(waveform, self.array, lengths)
+        flat, ends = flatten_waveform(waveform, self.array, self.sample_rate, lengths)
         if flat.numel():
             repaired = repair(flat, self.array.centred(flat), self.sample_rate, ends)
             flat = repaired.waveform.where(repaired.health.usable.sum(1)[:, None, None] > 1, flat)

@@ -90,7 +90,10 @@ def _nearest(seats: list[Track], places: np.ndarray) -> Track | None:
 def _stride(earlier: Stretch, later: Stretch) -> float:
     """The way between two stretches, over the most that one person could cover."""
     pause = later.blocks[0] - earlier.blocks[-1]
-    return float(np.linalg.norm(later.ends[0] - earlier.ends[1]) / min(LONGEST_STRIDE, (HANDOVER + PACE * max(0, pause) if pause > -LINGERING else SEAT)))
+    return float(
+        np.linalg.norm(later.ends[0] - earlier.ends[1])
+        / min(LONGEST_STRIDE, (HANDOVER + PACE * max(0, pause) if pause > -LINGERING else SEAT))
+    )
 
 
 def _is_a_stop(seat: Track, walker: Track, seats: list[Track]) -> bool:
@@ -121,6 +124,6 @@ def _is_a_stop(seat: Track, walker: Track, seats: list[Track]) -> bool:
     ]
     is_blocked = any(max(np.linalg.norm(other - end) for end in (nearest, seat.centre)) < gap for other in others)
     is_level = abs(np.linalg.norm(seat.centre) - np.median(np.linalg.norm(path, axis=1))) < SAME_HEIGHT
-    return not is_blocked and (
+    return not is_blocked and bool(
         max(visit.travel for visit in visits) > RESTLESS or (is_level and gap < LONGEST_STRIDE * 0.7)
     )

@@ -95,7 +95,7 @@ class LocalizerNetwork(nn.Module):
         with full_precision(speech):
             speech = speech.to(cells.real.dtype)
             response, mass = cells.response(spread_over_bins(speech.sigmoid(), BINS))
-        hidden = self._embed(response, mass, summary, cells.steering.count, rank)
+        hidden = self._embed(response, mass, summary, cells.steering.mics, rank)
         for layer, rivals in zip(self.temporal, self.rivals, strict=True):
             active = hidden.relu()
             hidden = layer(active, history).add_(hidden).add_(rivals(active.amax(2, keepdim=True)))

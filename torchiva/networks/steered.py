@@ -35,12 +35,12 @@ class Steering(NamedTuple):
     Attributes:
         whitening: Real (batch, group, mic, mic), for a diffuse field.
         table: (batch, band, term, direction), whose product with a band's cross-spectra is its steered response.
-        count: (batch,), of usable microphones.
+        mics: (batch,), how many are usable.
     """
 
     whitening: Tensor
     table: Tensor
-    count: Tensor
+    mics: Tensor
 
     @classmethod
     def of(cls, positions: Tensor, usable: Tensor, points: Tensor, bin_hertz: float) -> Steering:
@@ -72,7 +72,7 @@ class Cells:
         real, imag = fit_bins(planes).chunk(2, 2)
         power = real.square().addcmul(imag, imag) + TINY
         magnitude = power.sqrt()
-        self.spectrum, self.audible = _spectrum(power, magnitude, steering.count, history)
+        self.spectrum, self.audible = _spectrum(power, magnitude, steering.mics, history)
         # The phase transform, whitening, and unit length again: each cell is then a direction alone.
         phases = ((part[:, USED_BINS] / magnitude[:, USED_BINS]).unflatten(1, (-1, GROUP)) for part in (real, imag))
         self.real, self.imag = _unit(*(steering.whitening[:, :, None] @ part for part in phases))

@@ -28,7 +28,7 @@ def separate_blindly(waveform: Tensor, sample_rate: int, n_sources: int) -> Tens
     So no output is spent on noise. The Laplace model goes first, since it is less apt to swap the talkers in part of
     the band.
     """
-    require_short(*waveform.shape, sample_rate)
+    require_short(len(waveform), waveform.shape[1], sample_rate)
     rough, fine = AuxIVA(LAPLACE_ITERATIONS, update="ip2"), AuxIVA(NMF_ITERATIONS, n_sources, NMF())
     frame = 4 * mask_stft(sample_rate).n_fft  # 256 ms
     stft, samples = STFT(frame, frame // 4), waveform.shape[1]

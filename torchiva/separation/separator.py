@@ -91,7 +91,7 @@ class Separator(nn.Module):
             flat, ends = flatten_batch(check_waveform(waveform, 2), 2, lengths)
             require_finite(flat, "the waveform")
         else:
-            flat, ends = flatten_waveform(waveform, self.array, lengths)
+            flat, ends = flatten_waveform(waveform, self.array, self.sample_rate, lengths)
         samples, frames = flat.shape[-1], self.stft.frame_count(flat.shape[-1])
         sizes = [samples] * len(flat) if ends is None else ends.tolist()
         items = [self._rows(item[:, :size], n_sources, samples) for item, size in zip(flat, sizes, strict=True)]
@@ -104,7 +104,7 @@ class Separator(nn.Module):
             torch.stack(parts)[1:].view(*waveform.shape[:-2], most, *parts[0].shape)
             for parts in zip(*rows, strict=True)
         )
-        return Conversation(speech.to(waveform.dtype), *rest)  # type: ignore[call-arg]
+        return Conversation(speech.to(waveform.dtype), *rest)
 
     def _rows(self, recording: Tensor, n_sources: int | None, samples: int) -> Sequence[Conversation]:
         """Each talker of one `recording` (mic, time), filled up to `samples`."""

@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from torchiva.beamforming.running import RunningFit
-from torchiva.channels.judge import Judgement
 from torchiva.channels.monitor import ChannelMonitor
 from torchiva.core.checks import may_hold_any
 from torchiva.core.precision import full_precision
@@ -177,9 +176,7 @@ class Adaptation:
                 presence.detach().sigmoid(), torch.view_as_real(mixture.detach()).square().mean((1, 2, 3)), audible
             )
         memories = tuple(timeline.kept)
-        new = AdaptationState(
-            filters, presence, fit, monitor, anchor, gate, target, steerer, memories
-        )
+        new = AdaptationState(filters, presence, fit, monitor, anchor, gate, target, steerer, memories)
         return new, estimate
 
     def _heard(self, angles: Tensor) -> Tensor:

@@ -77,7 +77,10 @@ class Steerer:
 
     def _turned(self, stated: Tensor, state: SteererState) -> SteererState:
         """The caller has aimed anew. A small turn keeps the elevation that was found."""
-        changed, fresh = (stated != state.stated).any(1, keepdim=True), Follower.start(*stated.T, self.grid)
+        changed, fresh = (
+            (stated != state.stated).any(1, keepdim=True),
+            Follower.start(stated[:, 0], stated[:, 1], self.grid),
+        )
         votes = state.follower.votes * (-((self._gap(stated, state.stated) / (6 * DEAD_BAND)) ** 4)).exp()
         pairs = zip(fresh._replace(votes=votes), state.follower, strict=True)
         follower = Follower(*(new.where(changed.view(-1, *[1] * (new.ndim - 1)), old) for new, old in pairs))

@@ -62,6 +62,8 @@ class Stream:
             raise ValueError(f"expected a latency of {MIN_LATENCY} to {MAX_LATENCY} seconds, but got {latency}")
         if network.priors is None:
             raise ValueError("a stream needs a network that was made for streams, with live=True")
+        if array.is_ambisonic:
+            raise ValueError("a stream cannot take ambisonics: extract it as a clip or a file")
         check_size(len(array), sample_rate, MAX_SIZE, "a stream")
         self.network, self.array, self.sample_rate, self.follow = network, array, sample_rate, follow
         self.latency = int(latency * sample_rate + 1e-6)
@@ -88,7 +90,7 @@ class Stream:
 
         If the chunk is refused, the stream is as it was.
         """
-        flat, batch = flatten_waveform(chunk, self.array, None)[0], chunk.shape[:-2]
+        flat, batch = flatten_waveform(chunk, self.array, self.sample_rate)[0], chunk.shape[:-2]
         if self._state is None:
             self._state = self._start(flat, batch)
         held = self._state.history

@@ -23,6 +23,8 @@ PLACES = 8  # in each simulated room. The first is a walk, and the others are se
 SWAY_POINTS, SWAY = 3, 0.015  # responses around a seat, and the spread of each coordinate in metres
 WALK_POINTS, WALK_STEP = 16, 3.0  # responses along the walk, and the degrees between them
 DIRECT_TAPS = 192
+# Degrees of the sources in a room: level with the array, around a table, anywhere above, and under a ceiling
+ELEVATIONS, ELEVATION_ODDS = ((-8.0, 15.0), (0.0, 40.0), (-8.0, 90.0), (-90.0, -12.0)), (0.3, 0.35, 0.2, 0.15)
 # Room k has MICROPHONE_COUNTS[k % 24] microphones, so a batch can draw rooms of one count without opening any.
 MICROPHONE_COUNTS = (4, 2, 3, 4, 6, 8, 4, 2, 3, 4, 7, 8, 4, 3, 6, 4, 7, 12, 4, 5, 6, 4, 3, 16)
 
@@ -92,7 +94,7 @@ class RoomBank:
         microphones = (array.positions - array.positions.mean(0)).numpy()
         room = random_room(rng, (0.12, min(0.6 if rng.random() < 0.6 else 2, self.longest_rt60)))
         size, centre = np.array(room.size), np.array(room.centre)
-        low, high = [(-8, 15), (0, 40), (-8, 90), (-90, -12)][rng.choice(4, p=[0.3, 0.35, 0.2, 0.15])]
+        low, high = ELEVATIONS[rng.choice(len(ELEVATIONS), p=ELEVATION_ODDS)]
         low, high = max(low, -self.highest), min(max(high, -self.highest / 2), self.highest)
         if high < 0:  # on the ceiling
             centre[2] = size[2] - rng.uniform(0.15, 0.5)

@@ -121,7 +121,7 @@ class Scenes(Dataset[Example]):
 
         nobody = Voice.silent(samples)
         voices = [*[nobody] * (not present), *voices, *[nobody] * MAX_TALKERS][:MAX_TALKERS]
-        parts = voices[0].heard, voices[0].direct, sum(voice.direct for voice in voices)
+        parts = voices[0].heard, voices[0].direct, sum((voice.direct for voice in voices), nobody.direct)
         mixture, (target, direct, speech) = mixer.record(parts)
         misplaced = white_noise(rng, len(order), 3) * rng.choice([0, 0.0007]) @ grid.projection
         positions = (room.positions[order] + misplaced) * rng.normal(1, 0.015)
@@ -171,7 +171,7 @@ def _places_apart(
     for index in rng.permutation(len(places)):
         place = places[index]
         if len(place.angles) > SWAY_POINTS:
-            points = rng.integers(4, widest_walk + 1)
+            points = int(rng.integers(4, widest_walk + 1))
             span = torch.arange(points) + int(rng.integers(len(place.angles) - points + 1))
             span = span.flip(0) if rng.random() < 0.5 else span
             place = Place(*(part[span] for part in place))
