@@ -138,7 +138,8 @@ def test_x_that_looks_like_row_numbers_is_read_as_written(tmp_path, text):
 
 def test_an_odas_speed_of_sound_and_facing_are_used(tmp_path):
     mics = ", ".join(f"{{ mu = (0.0, {y}, 0.0); direction = (1.0, 0.0, 0.0); }}" for y in (-0.03, 0.03))
-    text = f"raw: {{ nChannels = 2; }} mapping: {{ map: (1, 2); }} general: {{ speedofsound: {{ mu = 686.0; }}; mics = ({mics}); }};"
+    text = "raw: { nChannels = 2; } mapping: { map: (1, 2); }"
+    text += f" general: {{ speedofsound: {{ mu = 686.0; }}; mics = ({mics}); }};"
     array = read(tmp_path, text, "a.cfg")
     assert array.positions[:, 1].tolist() == [-0.015, 0.015]
     for each in (array, MicArray.preset("playstation-eye")):

@@ -1,4 +1,4 @@
-"""Extract a talker from a microphone-array recording, given their direction."""
+"""The talkers in a microphone-array recording: one by direction, or all of them."""
 
 from __future__ import annotations
 

@@ -64,19 +64,19 @@ def gains(condition: Condition, speech: Path, weights: list[Path | None]) -> tor
 
 if __name__ == "__main__":
     parser = speech_parser(__doc__)
-    parser.add_argument("--noise-only", type=Path, required=True, help="the weights from torchiva-train noise")
+    parser.add_argument("--noise-only", type=Path, help="the weights from torchiva-train noise")
     args = parser.parse_args()
     torch.set_grad_enabled(False)
     rows = []
     for name, changes in CHANGES.items():
-        found = gains(replace(Condition(), **changes), args.speech, [None, args.noise_only])
+        found = gains(replace(Condition(), **changes), args.speech, [None, *filter(None, [args.noise_only])])
         rows.append([name, *(f"{column.mean():.1f} ({column.min():.1f})" for column in found.T)])
     report(
         __file__,
         "# Gain by condition",
-        "`python -m recipes.conditions.run SPEECH --noise-only WEIGHTS`, with LibriSpeech speakers that no network has "
+        "`python -m recipes.conditions.run SPEECH`, with LibriSpeech speakers that no network has "
         f"heard. Cells are the mean (and the worst) SI-SDR gain in dB over {SCENES} simulated scenes. The ordinary "
         "scene is 8 s of two equally loud talkers, 60 degrees apart and 1 to 2 m from a circle of 4 microphones with a "
         "radius of 5 cm, at an RT60 of 0.3 s, with diffuse and sensor noise each at 30 dB SNR.",
-        table(["Change", "`Extractor`", "Trained on noise only", "Stream, 32 ms"], rows),
+        table(["Change", "`Extractor`", *["Trained on noise only"] * bool(args.noise_only), "Stream, 32 ms"], rows),
     )

@@ -78,12 +78,12 @@ if __name__ == "__main__":
     report(
         __file__,
         "# Extraction",
-        f"`python -m recipes.extraction.run SPEECH NOISE --rirs FOLDER`, which needs `pesq` and `pystoi`. Each suite is "
-        f"{SCENES} scenes of {SECONDS} s. *Measured rooms* has two talkers in the rooms of REVERB 2014, on 4 and 8 "
+        "`python -m recipes.extraction.run SPEECH NOISE --rirs FOLDER`, which needs `pesq` and `pystoi`. Each suite "
+        f"is {SCENES} scenes of {SECONDS} s. *Measured rooms* has two talkers in the rooms of REVERB 2014, on 4 and 8 "
         "microphones. The others are simulated boards of 4 to 8 microphones at an RT60 of 0.25 to 0.65 s, with people "
-        "who sway and look away, an azimuth up to 4 degrees off, and no elevation given. *Seated* has two or three at a "
-        "table. *Noisy* has one or two, in recorded noise as loud as the target. *Steep* has the target under a board "
-        "on the ceiling. In *Walking*, the target walks and is followed, which the baselines cannot do.",
+        "who sway and look away, an azimuth up to 4 degrees off, and no elevation given. *Seated* has two or three "
+        "at a table. *Noisy* has one or two, in recorded noise as loud as the target. *Steep* has the target under a "
+        "board on the ceiling. In *Walking*, the target walks and is followed, which the baselines cannot do.",
         "## The talker as the microphone hears them",
         "The mean (and the worst) SI-SDR gain in dB over the first microphone. The oracle masks know the clean target.",
         table(

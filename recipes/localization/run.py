@@ -96,8 +96,8 @@ def counting_tables(
     return [
         "Talkers missed / invented, with no number given. *Noise alone* is 100 clips.",
         table(["Method", *map(heading, suites.items())], rows),
-        f"Scenes, of {PAIRS}, in which exactly two talkers are found, each nearer their own place than the other's, on a "
-        "circle of 4 microphones 6.5 cm across.",
+        f"Scenes, of {PAIRS}, in which exactly two talkers are found, each nearer their own place than the other's, "
+        "on a circle of 4 microphones 6.5 cm across.",
         table(["Method", *(f"{gap} degrees apart" for gap in close)], apart),
     ]
 
@@ -128,9 +128,9 @@ if __name__ == "__main__":
     report(
         __file__,
         "# Localization",
-        "`python -m recipes.localization.run SPEECH NOISE --rirs FOLDER --recordings FOLDER`, with LibriSpeech speakers that "
-        "no network has heard. Simulated rooms have an RT60 of 0.2 to 0.6 s. The peers search the horizontal plane, "
-        "on the same grid and band (300 to 7000 Hz) as ours.",
+        "`python -m recipes.localization.run SPEECH NOISE --rirs FOLDER --recordings FOLDER`, with LibriSpeech "
+        "speakers that no network has heard. Simulated rooms have an RT60 of 0.2 to 0.6 s. The peers search the "
+        "horizontal plane, on the same grid and band (300 to 7000 Hz) as ours.",
         "## The phase-map CNN",
         f"{len(blocks)} blocks of 0.8 s in 30 new rooms, in which both of two talkers speak, at least 25 degrees apart "
         "and on the 5 degree grid, at 30 dB SNR. The published figure is about 98 %.",

@@ -1,4 +1,4 @@
-"""Guided source separation (Boeddeker et al., 2018), given the true time marks: WPE, a cACGMM and MVDR for each turn."""
+"""Guided source separation (Boeddeker et al., 2018), with the true time marks: WPE, a cACGMM, and MVDR."""
 
 import torch
 from torch.nn.functional import normalize

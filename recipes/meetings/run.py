@@ -59,9 +59,9 @@ def an_hour(each: Meeting) -> str:
         owners = {tuple(si_sdr(part[:, None], each.voices).argmax(0).tolist()) for part in parts}
     return (
         f"An hour of {len(each.voices)} people on {len(each.array)} microphones, made by repeating one meeting, takes "
-        f"`torchiva separate` {seconds:.0f} s on one core of {machine()}. That is {repeats * samples / RATE / seconds:.0f} "
-        f"times real time, in {megabytes:.0f} MB. It gives {len(tracks)} tracks, and "
-        f"{'nobody changes' if len(owners) == 1 else 'somebody changes'} track."
+        f"`torchiva separate` {seconds:.0f} s on one core of {machine()}. That is "
+        f"{repeats * samples / RATE / seconds:.0f} times real time, in {megabytes:.0f} MB. It gives {len(tracks)} "
+        f"tracks, and {'nobody changes' if len(owners) == 1 else 'somebody changes'} track."
     )
 
 
@@ -75,14 +75,14 @@ if __name__ == "__main__":
         __file__,
         "# Meetings",
         f"`python -m recipes.meetings.run SPEECH NOISE`, which needs `pyannote.metrics`. The {len(meetings)} simulated "
-        f"meetings have {sum(len(each.voices) for each in meetings)} people and {sum(len(each.turns) for each in meetings)} "
-        "turns, half of which overlap, on boards of 4 to 8 microphones. There are two each of: a table, seats from 17 "
-        "degrees apart, a board on the ceiling, somebody who walks, and a loud machine. One person in each is 9 dB "
-        "quieter than the rest. SI-SDR covers a whole track, and is 0 for a talker who has none. A turn is lost if it is "
-        "10 dB down. Leakage is a track's power between its owner's turns, over their own. The diarization error counts "
-        "overlaps, with a collar of 0.25 s on each side.",
+        f"meetings have {sum(len(each.voices) for each in meetings)} people and "
+        f"{sum(len(each.turns) for each in meetings)} turns, half of which overlap, on boards of 4 to 8 microphones. "
+        "There are two each of: a table, seats from 17 degrees apart, a board on the ceiling, somebody who walks, "
+        "and a loud machine. One person in each is 9 dB quieter than the rest. SI-SDR covers a whole track, and is 0 "
+        "for a talker who has none. A turn is lost if it is 10 dB down. Leakage is a track's power between its "
+        "owner's turns, over their own. The diarization error counts overlaps, with a collar of 0.25 s on each side.",
         table(header, [["Given", *summary(meetings, True)], ["Estimated", *summary(meetings, False)]]),
-        f"From 30 s of each, the estimated positions are {np.mean(errors):.1f} mm off on average, and {max(errors):.1f} mm "
-        "at worst, after the best turn and mirror image.",
+        f"From 30 s of each, the estimated positions are {np.mean(errors):.1f} mm off on average, and "
+        f"{max(errors):.1f} mm at worst, after the best turn and mirror image.",
         an_hour(meeting(args.speech, args.noise, SEEDS.stop, talkers=6, board="libricss")),
     )

@@ -16,7 +16,7 @@ RINGING = int(0.3 * RATE)  # after a turn
 
 
 class Score(NamedTuple):
-    """For each talker, a track's `si_sdr` (0 if they have none) and its `leakage` in dB. `owners` maps talkers to tracks."""
+    """Each talker's `si_sdr` (0 with no track) and `leakage` are in dB. `owners` maps talkers to tracks."""
 
     si_sdr: list[float]
     leakage: list[float]

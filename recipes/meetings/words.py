@@ -62,8 +62,8 @@ if __name__ == "__main__":
         __file__,
         "# Word error in meetings",
         f"`python -m recipes.meetings.words SPEECH NOISE`, on the first {MEETINGS} of the [meetings](results.md), with "
-        f"{total} words. The recogniser is `{MODEL}`. The references are model-labelled: they are its own transcripts of "
-        "the dry speech. Words count only for the right speaker, under the best pairing.",
+        f"{total} words. The recogniser is `{MODEL}`. The references are model-labelled: they are its own transcripts "
+        "of the dry speech. Words count only for the right speaker, under the best pairing.",
         table(["Front end", "Word error"], [[name, f"{count / total:.1%}"] for name, count in wrong.items()]),
         name="words.md",
     )

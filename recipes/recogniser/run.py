@@ -69,8 +69,9 @@ if __name__ == "__main__":
     report(
         __file__,
         "# Word error",
-        "`python -m recipes.recogniser.run SPEECH NOISE --rirs FOLDER`, which needs `transformers`. The suites are those "
-        f"of [Extraction](../extraction/results.md): {SCENES} scenes of {SECONDS} s each. The recogniser is `{MODEL}`. The "
-        "references are model-labelled: they are its own transcripts of the dry speech. A clip counts as at most all wrong.",
+        "`python -m recipes.recogniser.run SPEECH NOISE --rirs FOLDER`, which needs `transformers`. The suites are "
+        f"those of [Extraction](../extraction/results.md): {SCENES} scenes of {SECONDS} s each. The recogniser is "
+        f"`{MODEL}`. The references are model-labelled: they are its own transcripts of the dry speech. A clip counts "
+        "as at most all wrong.",
         table(["Front end", *suites], [*zip(methods, *columns, strict=True)]),
     )

@@ -1,8 +1,8 @@
 """The weighted multichannel Wiener filter: the least-squares fit of the microphones to an estimate of the target.
 
 In each bin it minimizes `sum_t c |s - w^H x|^2`, for an estimate `s` and weights `c`, by solving `V w = a` with
-`V = sum_t c x x^H` and `a = sum_t c x s*`. AuxIVE's step (Janský et al., 15 and 16) has the same form, with its own last
-output in the place of `s`.
+`V = sum_t c x x^H` and `a = sum_t c x s*`. AuxIVE's step (Janský et al., 15 and 16) has the same form, with its own
+last output in the place of `s`.
 """
 
 from __future__ import annotations

@@ -82,7 +82,7 @@ class LowBand(NamedTuple):
 
 
 def polarity(agreement: Tensor) -> Tensor:
-    """The signs (..., mic) that bring the channels into `agreement` (..., mic, mic), with most of them left as they are.
+    """The signs (..., mic) that bring the channels into `agreement` (..., mic, mic), leaving most as they are.
 
     Signs spread from the channel that agrees with most others, so a long line needs no pair across its whole length.
     """

@@ -40,7 +40,7 @@ class Faults(NamedTuple):
 
 
 def examine(waveform: Tensor, x: Tensor, gaps: Tensor, stft: STFT, lengths: Tensor) -> Faults:
-    """From `waveform` (batch, mic, time) with a peak of 1, its spectrogram `x`, and `gaps` (batch, mic, mic) in metres."""
+    """From `waveform` (batch, mic, time) with a peak of 1, its spectrogram `x`, and `gaps` in metres."""
     frames, powers = x.shape[-1], levels.band_powers(x)
     heard = inside(stft.frame_count(lengths), frames) & (powers[:, 1:].sum(1).amax(-1) > AUDIBLE)
     counted = heard[..., None]

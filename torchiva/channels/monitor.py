@@ -29,8 +29,8 @@ class ChannelMonitor(NamedTuple):
 
     Attributes:
         gram: (batch, mic, mic), the running inner products of each pair, over `blocks` (batch, mic) sound blocks.
-        log_gains: (batch, mic), of each channel's power over a typical one's, from `proofs` (batch, mic) blocks in which
-            it was surely sound.
+        log_gains: (batch, mic), of each channel's power over a typical one's, from `proofs` (batch, mic) blocks in
+            which it was surely sound.
         reference: (batch,). It moves only when it must.
         sign: (batch, mic), -1 where the polarity is reversed.
         strikes: (batch, mic), a fading count of each channel's faulty blocks.

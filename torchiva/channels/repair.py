@@ -130,7 +130,7 @@ def _triage(faults: Faults, frames: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _patch(x: Tensor, patched: Tensor, live: Tensor, gains: Tensor, gaps: Tensor) -> Tensor:
-    """Replace the `patched` cells (batch, mic, band, frame) with those of the nearest microphone that is sound there."""
+    """Replace the `patched` cells (batch, mic, band, frame) with those of the nearest sound microphone."""
     sound = live[:, :, None] & ~patched
     cost = gaps[..., None, None].where(sound[:, None], torch.inf)  # (batch, mic, donor, band, frame)
     own = torch.arange(x.shape[1], device=x.device)[:, None, None]

@@ -19,7 +19,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def build_parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="torchiva", description="Extract a talker from a microphone-array recording.")
+    parser = _Parser(prog="torchiva", description="Find and extract the talkers in a microphone-array recording.")
     parser.add_argument("--version", action="version", version=f"torchiva {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 

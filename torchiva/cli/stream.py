@@ -34,7 +34,8 @@ def run(args: Namespace) -> int:
         )
     if args.input_channels is None and count != len(array):
         warn(
-            f"reading {count} channels, as {args.array} records: for its microphones alone, give --input-channels {len(array)}"
+            f"reading {count} channels, as {args.array} records: for its microphones alone, give --input-channels "
+            f"{len(array)}"
         )
     torch.set_num_threads(1)  # the steps are too small to share
     extractor, pcm = (

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import TypeVar
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
 from torchiva.core.constants import is_tracing
 
 Lengths = Tensor | Sequence[int] | int | None
+Tree = TypeVar("Tree")
 
 MAX_MICROPHONES = 64
 MAX_SIZE = 32**2 * 64_000  # microphones squared, times the sample rate
@@ -22,7 +25,7 @@ def is_readable(tensor: Tensor) -> bool:
 
 
 def may_hold_any(*flags: Tensor) -> bool:
-    """False only if no flag is set and looking is free, as on a CPU. It lets work that would change nothing be skipped."""
+    """False only if no flag is set and looking is free, as on a CPU. Needless work can then be skipped."""
     return not (flags[0].is_cpu and is_readable(flags[0])) or any(bool(flag.any()) for flag in flags)
 
 
@@ -46,8 +49,8 @@ def check_size(mics: int, sample_rate: int, limit: float = MAX_SIZE, subject: st
     """Memory and time grow with the rate and with the square of the microphones."""
     if mics**2 * sample_rate > limit:
         raise ValueError(
-            f"{subject} takes up to {int((limit / sample_rate) ** 0.5)} microphones at {sample_rate} Hz, but got {mics}: "
-            "use fewer channels, or a lower rate"
+            f"{subject} takes up to {int((limit / sample_rate) ** 0.5)} microphones at {sample_rate} Hz, but got "
+            f"{mics}: use fewer channels, or a lower rate"
         )
 
 
@@ -95,3 +98,8 @@ def for_each_item(values: Tensor, batch: torch.Size, name: str, axes: int = 0) -
 def inside(lengths: Tensor, size: int) -> Tensor:
     """(batch, size): true at the positions before each of `lengths` (batch,)."""
     return torch.arange(size, device=lengths.device) < lengths[:, None]
+
+
+def either(flags: Tensor, chosen: Tree, other: Tree) -> Tree:
+    """Of two like trees of tensors (batch, ...), the `chosen` one for the items whose `flags` (batch,) are set."""
+    return tree_map(lambda first, second: first.where(flags.view(-1, *[1] * (first.ndim - 1)), second), chosen, other)

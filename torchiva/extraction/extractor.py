@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map
 
 from torchiva.channels.repair import Health, repair
 from torchiva.core.checks import Lengths, check_sample_rate, check_size, is_readable
@@ -134,18 +135,8 @@ class Extractor(nn.Module):
         gain, health = absence_gain(result.presence)[:, None], analysis.repaired.health
         speech, filters = (result.speech * gain).to(waveform.dtype), result.filters[:, :, 0] * gain[..., None]
         found = self._found_azimuth(analysis, result, angles[0], elevation)
-        parts = (
-            speech,
-            filters,
-            pilot,
-            result.presence,
-            found,
-            health.reference,
-            health.usable,
-            elevation,
-        )
-        shaped = [part.reshape(batch + part.shape[1:]) for part in (*parts, *health)]
-        return Extraction(*shaped[: len(parts)], Health(*shaped[len(parts) :]))
+        parts = speech, filters, pilot, result.presence, found, health.reference, health.usable, elevation, health
+        return tree_map(lambda part: part.reshape(batch + part.shape[1:]), Extraction(*parts))
 
     def stream(
         self,

@@ -34,7 +34,7 @@ class Pass(NamedTuple):
 
     Attributes:
         speech: (batch, time), the filters' output.
-        estimate: (batch, freq, frame) on the mask's STFT, the masked estimate, at the level that `Analysis.scale` undoes.
+        estimate: (batch, freq, frame) on the mask's STFT, the masked estimate, over `Analysis.scale`.
         filters: (batch, freq, 1, mic).
         speaking: (batch, frame), the logit that the target speaks.
         presence: (batch,), the logit that they ever do.

@@ -71,7 +71,7 @@ def distances(positions: np.ndarray) -> np.ndarray:
 
 
 def _errors(positions: np.ndarray, evidence: Evidence) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The scaled errors of the pairs' gaps (pair,) and of the leads (talker, mic), and the slownesses (talker, rank)."""
+    """The scaled errors of the gaps (pair,) and the leads (talker, mic), and the slownesses (talker, rank)."""
     centred = positions - positions.mean(0)
     slowness = evidence.leads @ np.linalg.pinv(centred, rcond=0.02).T
     length = np.linalg.norm(slowness, axis=1, keepdims=True) + 1e-12

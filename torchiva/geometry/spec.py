@@ -10,7 +10,7 @@ from torchiva.io.tables import parse_number
 
 
 def parse_array(spec: str, folder: Path = Path()) -> MicArray:
-    """`linear:COUNT:SPACING`, `circular:COUNT:RADIUS`, `ambix`, a board's name, or a geometry file, whose path may start at `folder`.
+    """`linear:COUNT:SPACING`, `circular:COUNT:RADIUS`, `ambix`, a board's name, or a file in `folder`.
 
     >>> len(parse_array("linear:4:0.08"))
     4

@@ -65,8 +65,8 @@ class AudioFile:
             )
             if file.format == "OGG" and file.channels in REORDERED and not _is_by_libsndfile(path):
                 raise ValueError(
-                    f"{path} is Ogg with {file.channels} channels, which encoders reorder and filter as surround sound: "
-                    "decode it to WAV with the program that made it"
+                    f"{path} is Ogg with {file.channels} channels, which encoders reorder and filter as surround "
+                    "sound: decode it to WAV with the program that made it"
                 )
         if samples := locate_samples(path):
             in_slots = (samples.bits, samples.block) == (24, 4 * self.channels)
@@ -154,6 +154,7 @@ def open_sound(path: Path) -> Iterator[soundfile.SoundFile]:
         except soundfile.LibsndfileError as error:
             if error.code == UNRECOGNISED:
                 raise ValueError(
-                    f"{path} is not audio in a format that can be read: convert M4A, video or raw samples to WAV or FLAC"
+                    f"{path} is not audio in a format that can be read: convert M4A, video or raw samples to WAV or "
+                    "FLAC"
                 ) from error
             raise ValueError(f"{path} is damaged or truncated: {error.error_string}") from error

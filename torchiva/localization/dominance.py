@@ -27,7 +27,7 @@ def dominance(
 ) -> Tensor:
     """The causal probability (batch, frame) that the loudest speech comes from within REGION of `azimuth` (batch,).
 
-    The network's probability of a talker is the prior, and the steered response of the loud speech cells the likelihood.
+    The network's probability of a talker is the prior, and the response of the loud speech cells the likelihood.
     """
     x, grid, history = repaired.spectrogram, array.grid, History()
     points, parts = grid.points_like(azimuth), []

@@ -127,7 +127,7 @@ class Localizer(nn.Module):
         save_network(self.network, path, "localizer" if isinstance(self.network, PhaseMapCNN) else "directions", {})
 
     def _pooled(self, probability: Tensor) -> Tensor:
-        """From the grid's points to `azimuths`: the root of the sum of squares, so that one bump gives about its height."""
+        """From the grid's points to `azimuths`: a root sum of squares, in which a bump gives its height."""
         grid, azimuths = self.array.grid, self.azimuths.to(probability)
         points = grid.points_like(probability)
         gaps = angle_between(angles_of(grid.unit_vector(points))[0][:, None], azimuths)

@@ -6,20 +6,23 @@ slownesses, and times are blocks of 96 ms.
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
-from itertools import pairwise, permutations
+from itertools import combinations, pairwise, product
 
 import numpy as np
 
 from torchiva.localization.stretches import Stretch, link
 
-SEAT = 0.135  # within which stretches come from one person
+SEAT, WIDE_SEAT = 0.135, 0.19  # within which stretches come from one person, and may
 SURE, SURE_BLOCKS = 0.5, 4  # a strength, and how many of a track's strongest blocks give its presence
+SURE_SHARE = 0.3  # of a longer track
 TALKER, POSSIBLE = 0.75, 0.3  # the presence from which a track is a person, and from which it is if a user says so
 RESTLESS, WALKED, LEANED = 0.06, 0.13, 0.35  # travel that hints at a walk, that shows one, and that a seat allows
 SETTLED = 3  # sure stretches, from which a seat is somebody's own
 PACE, LONGEST_STRIDE = 0.03, 1.7  # how far a walker can go in a block, and in any one pause
 HANDOVER, LINGERING = 0.4, 6  # a quick walker's peak can jump this far, while the old one lasts so many blocks
+MEETING = 200  # blocks, from which somebody who sits would have had more than a turn or two
 SAME_HEIGHT = 0.05  # difference in the length of two slownesses
 
 
@@ -50,7 +53,7 @@ class Track:
     def presence(self) -> float:
         """The mean strength of its surest blocks. A long track needs more of them, as chance has had longer."""
         strengths = self.joined("strengths")
-        count = max(SURE_BLOCKS, len(strengths) // 10)
+        count = max(SURE_BLOCKS, round(SURE_SHARE * len(strengths)))
         return float(np.sort(strengths)[-count:].sum() / count)
 
 
@@ -62,6 +65,10 @@ def find_tracks(slowness: np.ndarray, strength: np.ndarray) -> list[Track]:
         if not (seat := _nearest(seats, stretch.centre[None])):
             seats.append(seat := Track())
         seat.add(stretch)
+    for seat, other in combinations([seat for seat in seats if seat.sure()], 2):
+        if seat in seats and other in seats and _is_one_seat(seat, other):
+            seat.add(*other.stretches)
+            seats.remove(other)
 
     walkers: list[Track] = []
     settled = [seat for seat in seats if len(seat.sure()) >= SETTLED]
@@ -70,9 +77,8 @@ def find_tracks(slowness: np.ndarray, strength: np.ndarray) -> list[Track]:
         if not (owner := owner or next((each for each in walkers if _stride(each.stretches[-1], stretch) < 1), None)):
             walkers.append(owner := Track(walks=True))
         owner.add(stretch)
-    restless = [seat for seat in seats if seat not in settled and any(each.travel > RESTLESS for each in seat.sure())]
-    if not walkers and (slow := next((a for a, b in permutations(restless, 2) if _is_a_stop(b, a, seats)), None)):
-        slow.walks = True  # no one stretch shows it, but two agree
+    if not walkers and (slow := _slow_walker([seat for seat in seats if seat not in settled], seats, len(strength))):
+        slow.walks = True
         walkers.append(seats.pop(seats.index(slow)))
     for walker in walkers:
         while stop := next((seat for seat in seats if _is_a_stop(seat, walker, seats)), None):
@@ -85,6 +91,24 @@ def _nearest(seats: list[Track], places: np.ndarray) -> Track | None:
     """The seat that any of `places` (place, 3) lies in."""
     gaps = [np.linalg.norm(seat.centre - places, axis=1).min() for seat in seats]
     return seats[int(np.argmin(gaps))] if gaps and min(gaps) < SEAT else None
+
+
+def _is_one_seat(first: Track, second: Track) -> bool:
+    """Somebody near the array fills a wide angle. Two close seats are one unless both are heard at once."""
+    if math.dist(first.centre, second.centre) > WIDE_SEAT:
+        return False
+    ours, theirs = (track.joined("blocks")[track.joined("strengths") > SURE] for track in (first, second))
+    return len(np.intersect1d(ours, theirs)) < SURE_BLOCKS
+
+
+def _slow_walker(brief: list[Track], seats: list[Track], blocks: int) -> Track | None:
+    """A restless seat among the `brief` ones that another backs up: by being restless too or, in a meeting, near."""
+    restless = [seat for seat in brief if any(each.travel > RESTLESS for each in seat.sure())]
+    for seat, other in product(restless, brief):
+        is_near = blocks > MEETING and np.linalg.norm(seat.centre - other.centre) < HANDOVER
+        if other is not seat and (other in restless or is_near) and _is_a_stop(other, seat, seats):
+            return seat
+    return None
 
 
 def _stride(earlier: Stretch, later: Stretch) -> float:

@@ -1,7 +1,7 @@
 """What the mask network sees. No feature is tied to a geometry, a channel order, a level or a sample rate.
 
 `x` is a cell's vector of microphones, `a` a steering vector, and `W` a whitening. Powers are summed over each band
-before any ratio is taken. Each feature is then shifted and scaled to lie about -2 to 2. Weights depend on those numbers.
+before any ratio is taken. Each feature is then shifted and scaled to lie about -2 to 2. The weights depend on that.
 """
 
 from __future__ import annotations

@@ -44,7 +44,7 @@ class TalkerTrack:
             if self.marks is None:
                 frames = torch.arange(span.first, span.last, self.hop, device=voice.speech.device) // self.hop + 1
                 activity = pad(self.talker.activity, (0, 1))[(frames // BLOCK).clamp_max(len(self.talker.activity))]
-                in_frames = exact_turns(voice.speech, piece.recording[int(voice.health.reference)], activity, self.hop)
+                in_frames = exact_turns(voice, piece.recording[int(voice.health.reference)], activity, self.hop)
                 turns = [(span.first + a * self.hop, min(span.last, span.first + b * self.hop)) for a, b in in_frames]
             else:
                 turns = [(max(a, span.first), b) for a, b in self.marks if a < span.last and b > span.first]

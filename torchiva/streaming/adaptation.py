@@ -7,11 +7,10 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
 
 from torchiva.beamforming.running import RunningFit
 from torchiva.channels.monitor import ChannelMonitor
-from torchiva.core.checks import may_hold_any
+from torchiva.core.checks import either, may_hold_any
 from torchiva.core.precision import full_precision
 from torchiva.core.stft import mask_stft
 from torchiva.geometry.steering import diffuse_coherence, distances, steering_vectors, unit_vector
@@ -126,7 +125,7 @@ class Adaptation:
         new, estimate = self._step(samples, angles, state)
         failed = ~(torch.view_as_real(new.filters.detach().resolve_conj()).sum((1, 2, 3, 4)) + new.presence).isfinite()
         if may_hold_any(failed):
-            new = tree_map(lambda a, b: b.where(failed.view(-1, *[1] * (a.ndim - 1)), a), new, state)
+            new = either(failed, state, new)
         return new, estimate
 
     def _step(self, samples: Tensor, angles: Tensor, state: AdaptationState) -> tuple[AdaptationState, Tensor]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchiva.core.checks import may_hold_any
+from torchiva.core.checks import either, may_hold_any
 from torchiva.core.stft import mask_stft
 from torchiva.geometry.grid import DirectionGrid
 from torchiva.geometry.steering import angles_of, unit_vector
@@ -18,16 +18,20 @@ from torchiva.networks.steered import BLOCK, Cells, Steering
 from torchiva.primitives import to_planes
 from torchiva.weights import frozen_network
 
-VOTE_MEMORY = 0.98  # what a block of the talker's speech leaves of the earlier votes for their elevation
+SETTLED, REST = 12.0, 150  # votes for an elevation, after which the search pauses for so many blocks and halves them
 DEAD_BAND = 0.035  # of slowness, by which the talker must have moved before the aim does
 
 
 class SteererState(NamedTuple):
-    """`stated` and `angles` (batch, 2) are the caller's azimuth and elevation, and those in use."""
+    """`stated` and `angles` (batch, 2) are the caller's azimuth and elevation, and those in use.
+
+    `resting` (batch,) counts the blocks until the search for an elevation goes on.
+    """
 
     stated: Tensor
     angles: Tensor
     follower: Follower
+    resting: Tensor
     usable: Tensor
     steering: Steering
     history: tuple[Tensor, ...] = ()
@@ -50,7 +54,7 @@ class Steerer:
 
     def start(self, stated: Tensor, usable: Tensor) -> SteererState:
         follower = Follower.start(stated[:, 0], stated[:, 1], self.grid)
-        state = SteererState(stated, stated, follower, usable, self._steering(usable))
+        state = SteererState(stated, stated, follower, 0 * stated[:, 0], usable, self._steering(usable))
         silence = stated.new_zeros(*usable.shape, self.stft.hop + 1, BLOCK, dtype=stated.dtype.to_complex())
         return state._replace(history=tuple(map(torch.zeros_like, self._listen(silence, state)[1])))
 
@@ -61,32 +65,36 @@ class Steerer:
             state = state._replace(usable=usable, steering=self._steering(usable))
         if may_hold_any(stated != state.stated):
             state = self._turned(stated, state)
-        detections, history = self._listen(x, state)
+        rested = state._replace(resting=(state.resting - 1).relu())
+        if not may_hold_any(state.resting == 0):
+            return state.angles, rested
+        (detections, history), resting = self._listen(x, state), state.resting
         if self.following:
             follower = state.follower.advanced(detections, stated[:, 0], self.searching, self.grid)
             angles = torch.stack(angles_of(self.grid.unit_vector(follower.slowness)), 1)
         else:
-            latest = elevation_votes(detections, stated[:, 0], self.grid)
-            follower = state.follower._replace(
-                votes=state.follower.votes * VOTE_MEMORY ** latest.amax(1, True) + latest
+            votes = state.follower.votes + elevation_votes(detections, stated[:, 0], self.grid)
+            is_settled = votes.amax(1) > SETTLED
+            follower, resting = (
+                state.follower._replace(votes=votes / (1 + is_settled[:, None])),
+                resting + REST * is_settled,
             )
-            elevation = best_elevation(follower.votes, self.grid) if self.searching else stated[:, 1]
-            angles = torch.stack([stated[:, 0], elevation], 1)
+            angles = torch.stack(
+                [stated[:, 0], best_elevation(votes, self.grid) if self.searching else stated[:, 1]], 1
+            )
         angles = angles.where(self._gap(angles, state.angles) > DEAD_BAND, state.angles)
-        return angles, state._replace(angles=angles, follower=follower, history=history)
+        listened = state._replace(angles=angles, follower=follower, resting=resting, history=history)
+        state = either(state.resting > 0, rested, listened) if may_hold_any(state.resting > 0) else listened
+        return state.angles, state
 
     def _turned(self, stated: Tensor, state: SteererState) -> SteererState:
         """The caller has aimed anew. A small turn keeps the elevation that was found."""
-        changed, fresh = (
-            (stated != state.stated).any(1, keepdim=True),
-            Follower.start(stated[:, 0], stated[:, 1], self.grid),
-        )
-        votes = state.follower.votes * (-((self._gap(stated, state.stated) / (6 * DEAD_BAND)) ** 4)).exp()
-        pairs = zip(fresh._replace(votes=votes), state.follower, strict=True)
-        follower = Follower(*(new.where(changed.view(-1, *[1] * (new.ndim - 1)), old) for new, old in pairs))
-        elevation = best_elevation(votes, self.grid) if self.searching else stated[:, 1]
-        angles = torch.stack([stated[:, 0], elevation], 1).where(changed, state.angles)
-        return state._replace(stated=stated, angles=angles, follower=follower)
+        kept = (-((self._gap(stated, state.stated) / (6 * DEAD_BAND)) ** 4)).exp()
+        follower = Follower.start(stated[:, 0], stated[:, 1], self.grid)._replace(votes=state.follower.votes * kept)
+        elevation = best_elevation(follower.votes, self.grid) if self.searching else stated[:, 1]
+        angles, resting = torch.stack([stated[:, 0], elevation], 1), state.resting * (kept[:, 0] > 0.5)
+        turned = state._replace(stated=stated, angles=angles, follower=follower, resting=resting)
+        return either((stated != state.stated).any(1), turned, state)
 
     def _listen(self, x: Tensor, state: SteererState) -> tuple[Detections, tuple[Tensor, ...]]:
         history = History(state.history)
