@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import BOARD, BOARD_SPEC, LINE, LINE_SPEC, RATE, error, gain, heard, run, through, voices, write
 
-from torchiva import Extractor, InformedIVA, Localizer, MicArray, Separator
+from torchiva import Extractor, InformedIVA, Localizer, MicArray, Separator, pilots
 from torchiva.geometry.grid import DirectionGrid
 from torchiva.geometry.steering import unit_vector
 from torchiva.io.audio import read_audio
@@ -152,11 +152,16 @@ def test_with_no_azimuth_the_clearest_talker_is_taken(lively, tmp_path, capsys):
 
 
 @torch.no_grad()
-def test_informed_iva_runs_on_any_array():
+def test_informed_iva_does_as_well_on_any_array_as_with_the_true_pilot():
     images = heard(voices(10), BOARD, [(60, 1.5, 15), (170, 1.5, 15)], rt60=0.16)
-    outputs = InformedIVA(BOARD)(images.sum(0).expand(2, -1, -1), torch.tensor([60, 170]))[:, 3 * RATE :]
-    for output, image in zip(outputs, images[..., 3 * RATE :], strict=True):
-        assert gain(output, images.sum(0)[:, 3 * RATE :], image[0]) > 4.5
+    system, mixtures, settled = InformedIVA(BOARD), images.sum(0).expand(2, -1, -1), slice(3 * RATE, None)
+    x, power = system.stft(mixtures), system.stft(images[:, 0]).abs().square().sum(1)
+    told, _ = system.separator(x, pilots.from_activity((power > power.flip(0)).float(), x, len(BOARD), True))
+    found, true = (
+        np.array([gain(outputs[k, settled], mixtures[k, :, settled], images[k, 0, settled]) for k in range(2)])
+        for outputs in (system(mixtures, torch.tensor([60, 170])), system.stft.inverse(told[:, 0], 10 * RATE))
+    )
+    assert (found > true - 0.5).all() and found.max() > 4.5
 
 
 def test_a_waveform_loss_on_the_separator_reaches_both_networks(lively):

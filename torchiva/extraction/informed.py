@@ -27,7 +27,8 @@ BETA = 0.9  # the thesis has 0.6, but a fine-tuned CNN's pilot deserves more tru
 class InformedIVA(nn.Module):
     """A CNN's posterior in a region of interest is the pilot of one causal pass of online SIVA.
 
-    It is here to reproduce the thesis. `Extractor` separates far better.
+    It is here to reproduce the thesis. On a small array or in a lively room it gains a few dB at best, even with a
+    true pilot. `Extractor` separates far better.
 
     Args:
         weights: A file from `torchiva-train localizer`, `informed` or `directions`, or a network. By default, the

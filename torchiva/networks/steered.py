@@ -25,6 +25,7 @@ LOADING = 0.03  # of the diffuse field; less would sharpen a small array's beam,
 LEVEL_FRAMES = 48  # 1.5 s, over which a band's usual level is taken
 RANGE = 1e-5  # of the ratios of powers that are told apart
 EVENEST = 3e-3
+FAINTEST_GAIN = 1e-4  # of a microphone beside the loudest, below which it is no longer levelled
 RATIO, UNEVENNESS = (0.3, 0.5), (0.7, 2)  # (slope, shift) of the logarithms
 TINY = 1e-30
 
@@ -70,9 +71,8 @@ class Cells:
     def __init__(self, planes: Tensor, steering: Steering, history: History) -> None:
         self.steering = steering
         real, imag = fit_bins(planes).chunk(2, 2)
-        power = real.square().addcmul(imag, imag) + TINY
-        magnitude = power.sqrt()
-        self.spectrum, self.audible = _spectrum(power, magnitude, steering.mics, history)
+        magnitude = (real.square().addcmul(imag, imag) + TINY).sqrt()
+        self.spectrum, self.audible = _spectrum(magnitude, steering.mics, history)
         # The phase transform, whitening, and unit length again: each cell is then a direction alone.
         phases = ((part[:, USED_BINS] / magnitude[:, USED_BINS]).unflatten(1, (-1, GROUP)) for part in (real, imag))
         self.real, self.imag = _unit(*(steering.whitening[:, :, None] @ part for part in phases))
@@ -93,13 +93,16 @@ class Cells:
         return terms.unflatten(1, (RESPONSE_BANDS, -1)).flatten(2, 3).mT @ self.steering.table, mass
 
 
-def _spectrum(power: Tensor, magnitude: Tensor, count: Tensor, history: History) -> tuple[Tensor, Tensor]:
+def _spectrum(magnitude: Tensor, count: Tensor, history: History) -> tuple[Tensor, Tensor]:
     """The log of each band's power over its usual one, over the frame's, and over the usual frame's.
 
     The fourth feature is how unevenly the microphones hear a cell, which tells reverberation from direct sound.
+    They are first brought to the same usual level.
     """
-    total = power.sum(2)
-    unevenness = 1 - magnitude.sum(2).square() / (count[:, None, None] * total)
+    gains = avg_pool1d(history.extend(magnitude[:, USED_BINS].mean(1).mT, LEVEL_FRAMES - 1).mT, LEVEL_FRAMES, 1)
+    levelled = magnitude / (gains / gains.amax(1, keepdim=True) + FAINTEST_GAIN)[:, None]
+    total = levelled.square().sum(2)
+    unevenness = 1 - levelled.sum(2).square() / (count[:, None, None] * total)
     level = band_mean(total).mT
     usual = avg_pool1d(history.extend(level, LEVEL_FRAMES - 1).mT.sqrt(), LEVEL_FRAMES, 1).mT.square()
     scales = usual, level.mean(2, keepdim=True), usual.mean(2, keepdim=True)
