@@ -145,12 +145,16 @@ def test_the_other_modules_share_the_repair(sound, fault):
     assert next(informed) > next(informed) - 2
 
 
-@pytest.mark.parametrize("fault", ["reversed", "wind", "drops out"])
-def test_gradients_and_filters_hold_through_a_repair(sound, fault):
-    damaged, extractor = damage(sound[0], fault, 1).requires_grad_(), Extractor(BOARD)
+@pytest.mark.parametrize(
+    ("fault", "mics", "is_kept"),
+    [("reversed", 4, True), ("wind", 3, True), ("wind", 4, False), ("drops out", 4, False)],
+)
+def test_gradients_and_filters_hold_through_a_repair(sound, fault, mics, is_kept):
+    damaged = damage(sound[0][:mics], fault, 1).requires_grad_()
+    extractor = Extractor(MicArray(BOARD.positions[:mics]))
     result = extractor.analyze(damaged, 60, elevation=15)
     result.speech.square().sum().backward()
-    assert damaged.grad.isfinite().all() and damaged.grad.any(1).all()
+    assert damaged.grad.isfinite().all() and damaged.grad.any(1).tolist() == [True, is_kept, True, True][:mics]
     assert error(extractor.apply_filters(result.filters, damaged), result.speech) < 1e-3
 
 

@@ -141,9 +141,9 @@ def test_the_localizer_learns_from_noise_and_is_tuned_with_the_extractor(recipe,
             return sum(DirectionsTraining(network, 1, 1)(scenes[index])[0] for index in range(500, 503))
 
     torch.manual_seed(recipe.seed)
-    before = loss(LocalizerNetwork((4, 8, 4)))
+    before = loss(LocalizerNetwork((8, 16, 8)))
     start = train(
-        replace(recipe, task="directions", widths=[4, 8, 4], epochs=1, steps_per_epoch=40, learning_rate=0.05)
+        replace(recipe, task="directions", widths=[8, 16, 8], epochs=1, steps_per_epoch=150, learning_rate=0.02)
     )
     assert loss(Localizer(LINE, weights=start).network) < 0.8 * before
     tuned = train(replace(recipe, task="joint", localizer_init=str(start), epochs=1, out=f"{recipe.out}/joint"))

@@ -109,7 +109,7 @@ def repair(waveform: Tensor, positions: Tensor | None, sample_rate: int, lengths
             spare = stft.inverse(channels.of_reference(mended) * lone[:, None], samples) * valid[:, 0]
         if may_hold_any(~channels.usable):
             scaled, x = scaled * channels.usable[..., None], x * channels.usable[..., None, None]
-    spoilt = faults.swamped.any(2) | faults.thumps
+    spoilt = faults.swamped[:, :, 1:].any(2) | faults.thumps
     found = faults.dead, faults.unrelated, spoilt, faults.copied, faults.original, faults.sign, faults.gain
     health = Health(*found, channels.usable, channels.reference, lone)
     return Repaired(scaled, x, peak, channels, channel_power(gram).amax(1) > AUDIBLE, spare, health)

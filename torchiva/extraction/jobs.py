@@ -62,9 +62,10 @@ class Job:
         return first, last
 
     def window(self, clip: Clip) -> tuple[int, int]:
-        """The samples that are read."""
+        """The samples that are read. What the recording lacks on one side is made up on the other."""
         (first, last), step = self.segment(clip), CONTEXT_SECONDS * clip.sample_rate
-        return max(0, first // step - 1) * step, min(clip.frames, (-(-last // step) + 1) * step)
+        start, stop = (first // step - 1) * step, (-(-last // step) + 1) * step
+        return max(0, start - max(0, stop - clip.frames)), min(clip.frames, stop + max(0, -start))
 
 
 class Aim(NamedTuple):
