@@ -18,7 +18,7 @@ GAP_ERROR = (0.0015, 0.04)  # of a distance from reverberation: metres, and a sh
 LEAD_ERROR = (0.0008, 0.012)  # of a talker's lead: metres, and a share of the array's size
 DIMENSION_COST = 1.5  # for each further coordinate, in squared errors
 ITERATIONS = 60
-SMALLEST = 0.014  # metres across
+SMALLEST, CLOSEST = 0.014, 0.002  # metres across, and between two microphones
 LEAST_CLARITY, WORST_MISFIT = 0.1, 2.0  # beyond which the estimate is refused. The second is for each term.
 CLEAR, MUDDLE = 0.9, 12.0  # below this clarity, errors grow at this rate
 
@@ -53,6 +53,8 @@ def estimate_positions(audio: Audio, sample_rate: int) -> Estimate:
     size = distances(positions).max()
     if size < SMALLEST:
         raise GeometryError("the channels differ only in level, as in a studio mix")
+    if distances(positions)[np.triu_indices(mics, 1)].min() < CLOSEST:
+        raise GeometryError("two of the channels sound as if they were at one point")
     per_term = misfit(positions, evidence) / _terms(evidence)
     if evidence.clarity < LEAST_CLARITY or per_term > WORST_MISFIT:
         raise GeometryError("the channels do not sound like microphones close together on one clock")

@@ -29,6 +29,7 @@ WINDOW, WINDOWS = 8, 100  # frames in which one talker tends to lead, and how ma
 ONSET = 1.5  # a cell is direct sound if it has this much more power than the two frames before it
 UPSAMPLING = 4
 CLOSURE = 0.004  # metres by which a window's delays between pairs may disagree
+STEADY = 0.3  # of the most heard talker's windows, from which another's delays are not taken for an echo's
 SAME_PLACE = 0.08  # of the array's size, between the delays of two windows
 
 
@@ -76,7 +77,10 @@ def gather_evidence(audio: Audio, sample_rate: int) -> Evidence:
         )
         onsets = loud & (power > ONSET * max_pool1d(pad(power, (2, -1)), 2, 1)) if power.shape[1] > 1 else loud
         leads = _window_leads(x.sgn() * onsets, bins.start, stft.n_fft, SPEED_OF_SOUND / sample_rate)
-    return Evidence(usable.numpy(), gaps, explained, *_group(leads))
+    leads, heard = _group(leads)
+    # In a dry room, direct sound makes a pair seem closer than it is. But no delay can be longer than its gap.
+    shortest = abs(leads[:, :, None] - leads[:, None])[heard >= STEADY * heard.max(initial=0)].max(0, initial=0)
+    return Evidence(usable.numpy(), np.maximum(gaps, shortest), explained, leads, heard)
 
 
 def _coherence(x: Tensor, weights: Tensor, quiet: Tensor) -> np.ndarray:

@@ -17,7 +17,8 @@ from torchiva.localization.stretches import Stretch, link
 SEAT, WIDE_SEAT = 0.135, 0.19  # within which stretches come from one person, and may
 SURE, SURE_BLOCKS = 0.5, 4  # a strength, and how many of a track's strongest blocks give its presence
 SURE_SHARE = 0.3  # of a longer track
-TALKER, POSSIBLE = 0.75, 0.3  # the presence from which a track is a person, and from which it is if a user says so
+TALKER, POSSIBLE = 0.7, 0.3  # the presence from which a track is a person, and from which it is if a user says so
+TALKED_OVER = 1.1  # makes up for the strength that a talker loses while another surely speaks
 RESTLESS, WALKED, LEANED = 0.06, 0.13, 0.35  # travel that hints at a walk, that shows one, and that a seat allows
 SETTLED = 3  # sure stretches, from which a seat is somebody's own
 PACE, LONGEST_STRIDE = 0.03, 1.7  # how far a walker can go in a block, and in any one pause
@@ -59,6 +60,8 @@ class Track:
 
 def find_tracks(slowness: np.ndarray, strength: np.ndarray) -> list[Track]:
     """Every source among detections (block, peak, 3) and (block, peak), people first, and those who say most first."""
+    others = (strength > TALKER).sum(1, keepdims=True) - (strength > TALKER)
+    strength = np.minimum(1, strength * np.where(others, TALKED_OVER, 1))
     stretches = sorted(link(slowness, strength), key=lambda stretch: -stretch.weights.sum())
     seats: list[Track] = []
     for stretch in (stretch for stretch in stretches if stretch.travel <= WALKED):
