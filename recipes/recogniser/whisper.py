@@ -28,7 +28,9 @@ class Whisper:
     @torch.no_grad()
     def transcribe(self, waveform: torch.Tensor) -> list[str]:
         model = self.model.to(waveform.device)
-        tokens = model.generate(self.features(waveform.float()), language="en", task="transcribe", max_new_tokens=MAX_TOKENS)
+        tokens = model.generate(
+            self.features(waveform.float()), language="en", task="transcribe", max_new_tokens=MAX_TOKENS
+        )
         return self.processor.batch_decode(tokens, skip_special_tokens=True)
 
     def words(self, waveform: torch.Tensor) -> list[str]:

@@ -23,6 +23,8 @@ ABOVE_FLOOR, FLOOR_QUANTILE = 4.0, 0.1  # a cell counts from so many times its b
 QUIET_FRAMES = 5  # over which power is smoothed to find that floor
 ZONES, LEAST_AMPLITUDES = (18, 37, 73), (0.85, 0.7, 0.6, 0.5)  # wavenumbers of 1, 2 and 4 kHz, and for each zone
 FLATNESS = 0.2  # the share of reverberation that travels horizontally
+DIRECT_SHARES = (0.1, 0.2, 0.35, 0.5, 0.65)  # of the decays' power, that are tried
+ONE_AXIS = 0.15  # the leads' spread across their main axis, over that along it
 FEW_CELLS = 10  # at which a bin counts half
 CANDIDATES = np.geomspace(0.004, 1.5, 500)  # metres between two microphones
 WINDOW, WINDOWS = 8, 100  # frames in which one talker tends to lead, and how many of the clearest such windows are used
@@ -72,15 +74,36 @@ def gather_evidence(audio: Audio, sample_rate: int) -> Evidence:
         floor = smooth.kthvalue(1 + int(FLOOR_QUANTILE * power.shape[1]), keepdim=True).values
         loud = power > ABOVE_FLOOR * floor
         decaying = dying_away(x) & loud
-        gaps, explained = _fit_gaps(
-            _coherence(x, decaying / power, smooth <= floor), decaying.sum(1).numpy(), wavenumbers
-        )
+        coherence = _coherence(x, decaying / power, smooth <= floor)
         onsets = loud & (power > ONSET * max_pool1d(pad(power, (2, -1)), 2, 1)) if power.shape[1] > 1 else loud
         leads = _window_leads(x.sgn() * onsets, bins.start, stft.n_fft, SPEED_OF_SOUND / sample_rate)
     leads, heard = _group(leads)
-    # In a dry room, direct sound makes a pair seem closer than it is. But no delay can be longer than its gap.
-    shortest = abs(leads[:, :, None] - leads[:, None])[heard >= STEADY * heard.max(initial=0)].max(0, initial=0)
-    return Evidence(usable.numpy(), np.maximum(gaps, shortest), explained, leads, heard)
+    steady = leads[heard >= STEADY * heard.max(initial=0)]
+    gaps, explained = _gaps(coherence, decaying.sum(1).numpy(), wavenumbers, steady)
+    return Evidence(usable.numpy(), gaps, explained, leads, heard)
+
+
+def _gaps(
+    coherence: np.ndarray, cells: np.ndarray, wavenumbers: np.ndarray, leads: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """`Evidence.gaps` and `explained`, from `cells` (freq,) cells in each bin.
+
+    Direct sound that lingers in the decays makes a pair seem closer than it is. The talkers' `leads` bound that, as no
+    delay is longer than its gap. Where they all lie along one axis, the direct sound's share is fitted as well.
+    """
+    paths, trust = leads[:, :, None] - leads[:, None], cells / (cells + FEW_CELLS) / np.sqrt(wavenumbers) + 1e-9
+    fits = [_fit_gaps(coherence.real, 1, trust, wavenumbers)]
+    if (
+        leads.shape[1] > 2
+        and abs(leads).max(initial=0) > CLOSURE
+        and np.linalg.matrix_rank(leads, ONE_AXIS * np.linalg.norm(leads)) == 1
+    ):
+        direct = np.cos(paths[:, None] * wavenumbers[:, None, None]).mean(0)
+        fits += [_fit_gaps(coherence.real - share * direct, 1 - share, trust, wavenumbers) for share in DIRECT_SHARES]
+    gaps, _ = min(fits, key=lambda fit: fit[1].sum())
+    energy, real_energy = (np.tensordot(trust, abs(part) ** 2, 1) for part in (coherence, coherence.real))
+    explained = (real_energy - fits[0][1]) / (energy + 1e-20) * (1 - np.eye(len(gaps)))
+    return np.maximum(gaps, abs(paths).max(0, initial=0)), explained
 
 
 def _coherence(x: Tensor, weights: Tensor, quiet: Tensor) -> np.ndarray:
@@ -93,23 +116,25 @@ def _coherence(x: Tensor, weights: Tensor, quiet: Tensor) -> np.ndarray:
     return coherence / abs(coherence).clip(1)
 
 
-def _fit_gaps(coherence: np.ndarray, cells: np.ndarray, wavenumbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Fit each pair's coherence to that of reverberation, from `cells` (freq,) cells in each bin.
+def _fit_gaps(
+    coherence: np.ndarray, share: float, trust: np.ndarray, wavenumbers: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The gaps (mic, mic) whose reverberation, as this `share` of the sound, best fits `coherence`, and their misfits.
 
     From all directions alike it is `sinc(k d)`, and from the horizontal alone `J0(k d)`. A room lies between. Each
-    octave may be weaker than that, from the microphones' own errors.
+    octave may be weaker than that, from the microphones' own errors. Each bin counts by its `trust` (freq,).
     """
-    pairs, trust = coherence.reshape(len(coherence), -1), cells / (cells + FEW_CELLS) / np.sqrt(wavenumbers) + 1e-9
+    pairs = coherence.reshape(len(coherence), -1)
     phases = torch.from_numpy(CANDIDATES[:, None] * wavenumbers).float()
     models, gains = torch.sinc(phases / np.pi).lerp(torch.special.bessel_j0(phases), FLATNESS).numpy(), np.zeros(1)
     zones = np.array_split(np.arange(len(trust)), np.searchsorted(wavenumbers, ZONES))
     for zone, least in zip(zones, LEAST_AMPLITUDES, strict=True):
         weighted = models[:, zone] * trust[zone]
-        products, sizes = weighted @ pairs[zone].real, (weighted * models[:, zone]).sum(1, keepdims=True) + 1e-20
-        amplitude = (products / sizes).clip(least, 1)
+        products, sizes = weighted @ pairs[zone], (weighted * models[:, zone]).sum(1, keepdims=True) + 1e-20
+        amplitude = (products / sizes).clip(share * least, share)
         gains = gains + 2 * amplitude * products - amplitude**2 * sizes  # how much of the squared error each removes
-    others, explained = 1 - np.eye(coherence.shape[1]), gains.max(0) / (trust @ abs(pairs) ** 2 + 1e-20)
-    return CANDIDATES[gains.argmax(0)].reshape(others.shape) * others, explained.reshape(others.shape) * others
+    others, misfits = 1 - np.eye(coherence.shape[1]), trust @ pairs**2 - gains.max(0)
+    return CANDIDATES[gains.argmax(0)].reshape(others.shape) * others, misfits.reshape(others.shape) * others
 
 
 def _window_leads(phases: Tensor, first_bin: int, n_fft: int, metres_a_sample: float) -> np.ndarray:
