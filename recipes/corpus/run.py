@@ -104,8 +104,8 @@ if __name__ == "__main__":
         report(
             __file__,
             "# Corpora and long recordings",
-            f"`python -m recipes.corpus.run SPEECH` on {machine()}, with one torch thread. It writes about 7 GB "
-            "of scratch.",
+            f"`python -m recipes.corpus.run SPEECH --files {args.files}` on {machine()}, with one torch thread. "
+            "It writes a few GB of scratch.",
             *many_files(Path(scratch), args.speech, args.files, rng),
             "## Long recordings",
             "`torchiva extract`, while the other talker changes place every minute. Gains are the mean (and the worst) "
