@@ -12,9 +12,10 @@ from support import BOARD, BOARD_SPEC, LINE, LINE_SPEC, RATE, error, gain, heard
 
 from torchiva import Extractor, InformedIVA, Localizer, MicArray, Separator, pilots
 from torchiva.geometry.grid import DirectionGrid
-from torchiva.geometry.steering import unit_vector
+from torchiva.geometry.steering import angles_of, unit_vector
 from torchiva.io.audio import read_audio
 from torchiva.localization import detections
+from torchiva.localization.aiming import follow
 from torchiva.networks.history import History
 from torchiva.networks.localizer import bump
 from torchiva.networks.steered import Cells, Steering
@@ -170,3 +171,12 @@ def test_a_waveform_loss_on_the_separator_reaches_both_networks(lively):
     (speech[azimuth.argsort()] - lively.images[:, 0, : 2 * RATE]).square().sum().backward()
     for name, parameter in separator.named_parameters():
         assert "presence" in name or (parameter.grad.isfinite().all() and parameter.grad.any()), name
+
+
+@pytest.mark.parametrize(("pace", "end"), [(1.0, 134), (0.0, 60)])
+def test_a_walker_who_set_off_in_silence_is_found_but_a_seated_neighbour_is_not_taken(pace, end):
+    azimuths = 85 + pace * torch.arange(50)
+    slowness = BOARD.grid.slowness(unit_vector(azimuths, 0 * azimuths))[None, :, None].expand(-1, -1, 4, -1)
+    found = detections.Detections(slowness, torch.tensor([1.0, 0, 0, 0]).expand(1, 50, 4))
+    path = follow(found, torch.tensor([60.0]), torch.zeros(1), BOARD.grid)
+    assert angles_of(path[0, -1])[0] == pytest.approx(end, abs=5)

@@ -20,6 +20,7 @@ ENOUGH = 0.6  # evidence, in sure blocks, that outweighs the horizontal plane
 GATE, LOOSEST_GATE = 0.2, 0.33  # how far from the expected place a still talker may turn up: at once, and ever
 SPREADS = 6, 25  # blocks of their usual speed that widen each of those
 FIRST_SPEED, SPEED_MEMORY = 0.02, 0.97  # the usual speed before any is seen, and what a block keeps of it
+WALK = 0.4  # further than anybody leans
 HEARD = 0.1  # the weight from which a detection is the talker's
 POSITION_GAIN, VELOCITY_GAIN, FASTEST, COASTING = 0.5, 0.06, 0.06, 0.93
 RIVAL_GAIN, RIVAL_MEMORY = 0.3, 0.997  # what a block adds to a place that another speaks from, and keeps: 30 s
@@ -115,16 +116,19 @@ class Follower(NamedTuple):
 def follow(detections: Detections, azimuth: Tensor, elevation: Tensor | None, grid: DirectionGrid) -> Tensor:
     """The path (batch, block, 3), as unit vectors, of the talker who starts at these angles (batch,).
 
-    Between the blocks in which they are heard, it runs straight.
+    Between the blocks in which they are heard, it runs straight. They may have set off before their first word, so a
+    second follower expects a quick walker. It counts only if nobody speaks at the start, and what it finds does walk.
     """
-    state = Follower.start(azimuth, torch.zeros_like(azimuth) if elevation is None else elevation, grid)
-    places, heard = [], []
-    for block in zip(*(part.detach().split(1, 1) for part in detections), strict=True):
-        state = state.advanced(Detections(*block), azimuth, elevation is None, grid)
-        places.append(state.slowness)
-        heard.append(state.quiet == 0)
-    paths = [bridged(*pair) for pair in zip(torch.stack(places, 1), torch.stack(heard, 1), strict=True)]
-    return grid.unit_vector(torch.stack(paths))
+    batch, searching, azimuth = len(azimuth), elevation is None, azimuth.repeat(2)
+    state = Follower.start(azimuth, torch.zeros_like(azimuth) if elevation is None else elevation.repeat(2), grid)
+    state.speed[batch:] = FASTEST
+    history = []
+    for block in zip(*(torch.cat([part.detach()] * 2).split(1, 1) for part in detections), strict=True):
+        history.append(state := state.advanced(Detections(*block), azimuth, searching, grid))
+    places, heard = torch.stack([s.slowness for s in history], 1), torch.stack([s.quiet == 0 for s in history], 1)
+    calm, quick = torch.stack([*map(bridged, places, heard)]).split(batch)
+    has_set_off = ~heard[:batch].any(1) & ((quick - quick[:, :1]).norm(dim=-1).amax(1) > WALK)
+    return grid.unit_vector(quick.where(has_set_off[:, None, None], calm))
 
 
 def bridged(places: Tensor, weights: Tensor, blocks: float = 3.0) -> Tensor:
