@@ -20,6 +20,7 @@ SURE_SHARE = 0.3  # of a longer track
 TALKER, POSSIBLE = 0.7, 0.3  # the presence from which a track is a person, and from which it is if a user says so
 TALKED_OVER = 1.1  # makes up for the strength that a talker loses while another surely speaks
 RESTLESS, WALKED, LEANED = 0.06, 0.13, 0.35  # travel that hints at a walk, that shows one, and that a seat allows
+ECHO_REACH, ECHO_WEIGHT, ALIGNED = 0.28, 0.3, 0.995  # an echo's distance, share of weight, and cosine: 6 degrees
 SETTLED = 3  # sure stretches, from which a seat is somebody's own
 PACE, LONGEST_STRIDE = 0.03, 1.7  # how far a walker can go in a block, and in any one pause
 HANDOVER, LINGERING = 0.4, 6  # a quick walker's peak can jump this far, while the old one lasts so many blocks
@@ -69,7 +70,7 @@ def find_tracks(slowness: np.ndarray, strength: np.ndarray) -> list[Track]:
             seats.append(seat := Track())
         seat.add(stretch)
     for seat, other in combinations([seat for seat in seats if seat.sure()], 2):
-        if seat in seats and other in seats and _is_one_seat(seat, other):
+        if seat in seats and other in seats and (_is_one_seat(seat, other) or _is_an_echo(other, seat)):
             seat.add(*other.stretches)
             seats.remove(other)
 
@@ -102,6 +103,15 @@ def _is_one_seat(first: Track, second: Track) -> bool:
         return False
     ours, theirs = (track.joined("blocks")[track.joined("strengths") > SURE] for track in (first, second))
     return len(np.intersect1d(ours, theirs)) < SURE_BLOCKS
+
+
+def _is_an_echo(echo: Track, talker: Track) -> bool:
+    """A faint peak just above or below a talker, which is never heard without them, is theirs."""
+    lengths = np.linalg.norm(echo.centre) * np.linalg.norm(talker.centre)
+    is_near = math.dist(echo.centre, talker.centre) < ECHO_REACH and echo.centre @ talker.centre > ALIGNED * lengths
+    if not is_near or echo.weight > ECHO_WEIGHT * talker.weight:
+        return False
+    return bool(np.isin(echo.joined("blocks")[echo.joined("strengths") > SURE], talker.joined("blocks")).all())
 
 
 def _slow_walker(brief: list[Track], seats: list[Track], blocks: int) -> Track | None:
