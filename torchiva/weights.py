@@ -91,7 +91,7 @@ def frozen_network(device: torch.device) -> LocalizerNetwork:
 
 
 def read_weights(path: File, kinds: list[str]) -> Network:
-    """The network in a file that must be of one of these `kinds`, on the CPU and in evaluation mode."""
+    """The network in a file that must be of one of these `kinds`, on the CPU. It acts alike in both modes."""
     if not Path(path).is_file():
         raise FileNotFoundError(f"there is no weights file at {path}")
     try:
@@ -119,4 +119,6 @@ def read_weights(path: File, kinds: list[str]) -> Network:
         raise ValueError(f"{path} is damaged: it holds NaN or infinite weights")
     for part in (*network.modules(), *network.parameters()):
         part._is_hf_initialized = True  # type: ignore[attr-defined]  # or a Hugging Face model around it starts it afresh
-    return network.eval()
+    if isinstance(network, PhaseMapCNN):
+        network.dropout.p = 0.0  # until a training run sets its own
+    return network

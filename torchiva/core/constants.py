@@ -13,9 +13,14 @@ from torch._subclasses import FakeTensor
 MOST_KEPT = 4096  # for each function, in case a caller makes new arrays without end
 
 
+def is_transforming() -> bool:
+    """Whether this runs under `torch.compile`, `torch.export` or `torch.func`, which see torch's operators alone."""
+    return torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
+
+
 def is_tracing(tensor: Tensor) -> bool:
-    """Whether a graph is being compiled or captured, so that tensors have no values yet."""
-    if torch.compiler.is_compiling() or isinstance(tensor, FakeTensor):
+    """Whether a graph is being compiled, transformed or captured, so that tensors have no values to be read."""
+    if is_transforming() or isinstance(tensor, FakeTensor):
         return True
     return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 
@@ -26,7 +31,7 @@ def kept(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
     @wraps(make)
     def recall(like: Tensor, *settings: Any) -> Tensor:
-        if torch.compiler.is_compiling() or type(like) is not Tensor:
+        if is_transforming() or type(like) is not Tensor:
             return make(like, *settings)
         if (value := store.get(key := (like.device, like.dtype, *settings))) is None:
             with torch.inference_mode(False):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -19,7 +19,9 @@ def full_precision(like: Tensor) -> Iterator[None]:
 
     The second is a setting of the whole process, which is put back when the last such block ends.
     """
-    with torch.autocast("cpu" if like.is_meta else like.device.type, enabled=False):
+    device = "cpu" if like.is_meta else like.device.type
+    # An exported program that holds an autocast region, even an idle one, does not load again.
+    with torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext():
         if torch.compiler.is_compiling():
             yield
         else:

@@ -2,28 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import cycle, repeat
 from os import PathLike
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
 from torchiva.channels.repair import Health, repair
-from torchiva.core.checks import Lengths, check_sample_rate, check_size, is_readable
+from torchiva.core.checks import Lengths, check_size, for_each_item, is_readable
 from torchiva.core.precision import full_precision
 from torchiva.core.spans import Audio, cross_fade
+from torchiva.extraction.aims import aim, by_array, found_azimuth
 from torchiva.extraction.changes import WHOLE_SECONDS, longest_piece
 from torchiva.extraction.passes import Analysis, Pass, filter_stft
 from torchiva.extraction.pieces import Span, Voice, absence_gain, extract_pieces, moving_spans, still_spans
 from torchiva.geometry.array import MicArray
-from torchiva.geometry.inputs import check_array, flatten_angle, flatten_waveform
+from torchiva.geometry.inputs import flatten_angle, flatten_waveform, item_arrays
+from torchiva.geometry.module import ArrayModule
 from torchiva.geometry.steering import unit_vector
-from torchiva.localization.aiming import best_elevation, elevation_votes, follow
-from torchiva.localization.detections import detect_roughly, detect_throughout
-from torchiva.localization.focusing import WIDE, focused_positions
-from torchiva.localization.srp import refine_azimuth
+from torchiva.localization.aiming import follow
+from torchiva.localization.detections import detect_throughout
+from torchiva.localization.peaks import MAX_SOURCES
 from torchiva.networks.mask import MaskNetwork
 from torchiva.networks.steered import BLOCK
 from torchiva.streaming.stream import DEFAULT_LATENCY, Stream
@@ -61,14 +63,14 @@ class Extraction(NamedTuple):
     health: Health
 
 
-class Extractor(nn.Module):
+class Extractor(ArrayModule):
     """Extracts the talker in a given direction with one linear filter for each microphone.
 
     A mask network marks the time-frequency cells that come from that direction, and a weighted multichannel Wiener
     filter is fitted to them. The two take turns, so that each pass sees the last one's output.
 
     Args:
-        array: Any geometry.
+        array: Any geometry. If it is made of a `Parameter`, that trains with the network.
         sample_rate: In hertz. The output keeps the whole band.
         weights: A file from `torchiva-train` or `save`, or a network. By default, the shipped weights.
         dereverb: Whether to give the talker's direct sound, without the room.
@@ -85,8 +87,7 @@ class Extractor(nn.Module):
         weights: str | PathLike[str] | MaskNetwork | None = None,
         dereverb: bool = False,
     ) -> None:
-        super().__init__()
-        self.array, self.sample_rate = check_array(array), check_sample_rate(sample_rate)
+        super().__init__(array, sample_rate)
         check_size(len(array), self.sample_rate)
         self.network = mask_network(weights, "pilot", dereverb)
         self.stft = filter_stft(self.sample_rate)
@@ -100,42 +101,58 @@ class Extractor(nn.Module):
         lengths: Lengths = None,
         elevation: Angle | None = None,
         follow: bool = False,
+        positions: Tensor | None = None,
     ) -> Tensor:
         """Extract from `waveform` (..., channel, time), giving (..., time) with the same level and timing.
 
         A clip of up to 30 s gets one set of filters. A longer one is cut where its scene changes, so memory is bounded.
 
         Args:
-            azimuth: Degrees anticlockwise from +x: a float, (...), or (..., time) for a talker who moves.
+            azimuth: Degrees anticlockwise from +x: a float, (...), or (..., time) for a talker who moves. It may also
+                be (..., talker), as from `Localizer.locate`, which gives (..., talker, time) and silence for NaN.
             lengths: (...), in samples. Later samples are ignored, and come out as zeros.
             elevation: Degrees above the x-y plane, in the same forms. By default it is searched for.
             follow: Whether to follow the talker, who then only starts at `azimuth`.
+            positions: (..., mic, 2 or 3) in metres, which give each item its own array. They get gradients.
         """
         (flat, ends), batch = self._flatten(waveform, lengths), waveform.shape[:-2]
+        if _lists_talkers(azimuth, batch, flat):
+            return self._each_talker(waveform, azimuth, lengths, elevation, follow, positions)
+        arrays = item_arrays(self.array, positions, batch)
+        azimuth, elevation, somebody = _without_nobody(azimuth, elevation, batch, flat)
         angles = _flatten_angles(azimuth, elevation, batch, flat, paths=True)
         is_long = flat.shape[-1] > longest_piece(len(self.array), self.sample_rate, WHOLE_SECONDS) and is_readable(flat)
         if follow or is_long or any(angle is not None and angle.ndim > 1 for angle in angles):
-            speech = torch.stack([self._in_pieces(flat, item, ends, *angles, follow) for item in range(len(flat))])
+            items = zip(range(len(flat)), cycle(map(self.on, arrays)))
+            speech = torch.stack([module._in_pieces(flat, item, ends, *angles, follow) for item, module in items])
         else:
-            speech = torch.cat([*self._whole(flat, *angles, ends)])
-        return speech.reshape(batch + waveform.shape[-1:]).to(waveform.dtype)
+            speech = torch.cat([*self._whole(arrays, flat, *angles, ends)])
+        return (speech * somebody[:, None]).reshape(batch + waveform.shape[-1:]).to(waveform.dtype)
 
     def analyze(
-        self, waveform: Tensor, azimuth: Angle, lengths: Lengths = None, elevation: Angle | None = None
+        self,
+        waveform: Tensor,
+        azimuth: Angle,
+        lengths: Lengths = None,
+        elevation: Angle | None = None,
+        positions: Tensor | None = None,
     ) -> Extraction:
         """Fit one set of filters to the whole clip, and return them with all else that was found."""
         (flat, ends), batch = self._flatten(waveform, lengths), waveform.shape[:-2]
         if flat[0].numel() > MOST_ANALYZED:
             seconds = MOST_ANALYZED // (len(self.array) * self.sample_rate)
             raise ValueError(f"analyze takes up to {seconds} s of this array: call the module itself for a longer clip")
+        arrays = item_arrays(self.array, positions, batch)
+        azimuth, elevation, somebody = _without_nobody(azimuth, elevation, batch, flat)
         angles = _flatten_angles(azimuth, elevation, batch, flat)
-        analysis, result, elevation = self._extract(flat, *angles, ends)
+        analysis, result, elevation = self._extract(arrays, flat, *angles, ends)
         with full_precision(waveform):
-            pilot = self.stft(analysis.synthesize(analysis.short, result.estimate) * analysis.scale)
-        gain, health = absence_gain(result.presence)[:, None], analysis.repaired.health
+            pilot = self.stft(analysis.synthesize(analysis.short, result.estimate) * analysis.scale * somebody[:, None])
+        presence, health = result.presence * somebody, analysis.repaired.health
+        gain = (absence_gain(presence) * somebody)[:, None]
         speech, filters = (result.speech * gain).to(waveform.dtype), result.filters[:, :, 0] * gain[..., None]
-        found = self._found_azimuth(analysis, result, angles[0], elevation)
-        parts = speech, filters, pilot, result.presence, found, health.reference, health.usable, elevation, health
+        found = found_azimuth(arrays, self.sample_rate, analysis, result, angles[0], elevation)
+        parts = speech, filters, pilot, presence, found, health.reference, health.usable, elevation, health
         return tree_map(lambda part: part.reshape(batch + part.shape[1:]), Extraction(*parts))
 
     def stream(
@@ -156,9 +173,11 @@ class Extractor(nn.Module):
             follow: Whether to follow the talker, who then only starts at `azimuth`.
         """
         network = mask_network(weights, "stream", self.network.direct)
+        array = self.array
         if network is not weights:
+            array = array.detach()
             network.requires_grad_(False).to(self.network.head.weight, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        return Stream(network, self.array, self.sample_rate, azimuth, elevation, latency, follow)
+        return Stream(network, array, self.sample_rate, azimuth, elevation, latency, follow)
 
     def apply_filters(self, filters: Tensor, waveform: Tensor) -> Tensor:
         """Pass any `waveform` (..., channel, time) through `filters` (..., freq, mic): (..., time).
@@ -177,11 +196,15 @@ class Extractor(nn.Module):
         """Write the network as it is now, for `weights=` and `--weights`."""
         save_network(self.network, path, "pilot", {})
 
+    def on(self, array: MicArray) -> Extractor:
+        """An extractor for another array, which shares this one's network."""
+        return self if array is self._array else Extractor(array, self.sample_rate, self.network)
+
     def voice(self, flat: Tensor, azimuth: Angle, elevation: Angle | None, lengths: Tensor | None = None) -> Voice:
         """What pieces and files need of `analyze`, for checked microphones `flat` (batch, mic, time)."""
         angles = _flatten_angles(azimuth, elevation, flat.shape[:1], flat)
-        analysis, result, elevation = self._extract(flat, *angles, lengths)
-        found = self._found_azimuth(analysis, result, angles[0], elevation)
+        analysis, result, elevation = self._extract([self.array], flat, *angles, lengths)
+        found = found_azimuth([self.array], self.sample_rate, analysis, result, angles[0], elevation)
         return Voice(result.speech, result.presence, found, elevation, result.speaking, analysis.repaired.health)
 
     def spans(self, audio: Audio, azimuth: Angle, elevation: Angle | None, following: bool = False) -> Iterator[Span]:
@@ -200,12 +223,33 @@ class Extractor(nn.Module):
             raise ValueError(f"the batch is empty: got a waveform of shape {tuple(waveform.shape)}")
         return flat, ends
 
-    def _whole(self, flat: Tensor, azimuth: Tensor, elevation: Tensor | None, ends: Tensor | None) -> Iterator[Tensor]:
+    def _each_talker(
+        self,
+        waveform: Tensor,
+        azimuths: Tensor,
+        lengths: Lengths,
+        elevation: Angle | None,
+        follow: bool,
+        positions: Tensor | None,
+    ) -> Tensor:
+        rises: Iterable[Angle | None] = repeat(elevation)
+        if isinstance(elevation, Tensor) and elevation.shape == azimuths.shape:
+            rises = elevation.unbind(-1)
+        voices = [waveform[..., :0, :]]  # the result for no talkers
+        for azimuth, rise in zip(azimuths.unbind(-1), rises, strict=False):
+            voices.append(self.forward(waveform, azimuth, lengths, rise, follow, positions)[..., None, :])
+        return torch.cat(voices, -2)
+
+    def _whole(
+        self, arrays: list[MicArray], flat: Tensor, azimuth: Tensor, elevation: Tensor | None, ends: Tensor | None
+    ) -> Iterator[Tensor]:
         """The speech of a few items at a time."""
         at_once = max(1, CPU_SAMPLES // max(1, flat[0].numel())) if flat.is_cpu and is_readable(flat) else len(flat)
         for part in (slice(first, first + at_once) for first in range(0, len(flat), at_once)):
             rise, lengths = (None if each is None else each[part] for each in (elevation, ends))
-            _, result, _ = self._extract(flat[part], azimuth[part], rise, lengths)
+            _, result, _ = self._extract(
+                arrays if len(arrays) == 1 else arrays[part], flat[part], azimuth[part], rise, lengths
+            )
             yield result.speech * absence_gain(result.presence)[:, None]
 
     def _in_pieces(
@@ -225,37 +269,37 @@ class Extractor(nn.Module):
         return torch.cat([*cross_fade(parts, flat.shape[-1], flat)])
 
     def _extract(
-        self, flat: Tensor, azimuth: Tensor, elevation: Tensor | None, ends: Tensor | None
+        self, arrays: list[MicArray], flat: Tensor, azimuth: Tensor, elevation: Tensor | None, ends: Tensor | None
     ) -> tuple[Analysis, Pass, Tensor]:
         """The last pass, with its logits as probabilities, and the elevation used."""
-        samples, grid = flat.shape[-1], self.array.grid
-        analysis = Analysis(
-            flat if samples else nn.functional.pad(flat, (0, 1)), self.array.centred(flat), self.sample_rate, ends
-        )
+        samples, positions = flat.shape[-1], by_array(MicArray.centred, arrays, flat)
+        analysis = Analysis(flat if samples else nn.functional.pad(flat, (0, 1)), positions, self.sample_rate, ends)
         repaired = analysis.repaired
-        if elevation is None and (grid.rank == 1 or self.array.size > WIDE):
-            elevation = torch.zeros_like(azimuth)
-        elif elevation is None:
-            with torch.no_grad():
-                detections = detect_roughly(frozen_network(flat.device), repaired, self.array, self.sample_rate)
-                elevation = best_elevation(elevation_votes(detections, azimuth, grid), grid)
-        angles, positions = (self.array.in_front(azimuth), elevation), None
-        if self.array.size > WIDE:
-            with torch.no_grad(), full_precision(flat):
-                positions = focused_positions(
-                    repaired.spectrogram, analysis.positions, self.array.size, self.sample_rate, *angles
-                )
-        *_, last = analysis.passes(self.network, *angles, positions=positions)
+        azimuth, elevation, positions = by_array(aim, arrays, self.sample_rate, repaired, azimuth, elevation)
+        *_, last = analysis.passes(self.network, azimuth, elevation, positions=positions)
         presence = last.presence.sigmoid() * repaired.audible
         speech = (last.speech + repaired.spare * repaired.peak)[:, :samples]
         result = last._replace(speech=speech, speaking=last.speaking.sigmoid(), presence=presence)
         return analysis, result, elevation
 
-    @torch.no_grad()
-    def _found_azimuth(self, analysis: Analysis, result: Pass, azimuth: Tensor, elevation: Tensor) -> Tensor:
-        with full_precision(azimuth):
-            mask = (result.estimate.abs() / (analysis.mixture.abs() + 1e-9)).clamp_max(1)
-            return refine_azimuth(self.array, analysis.spectrogram, self.sample_rate, mask**4, azimuth, elevation)
+
+def _lists_talkers(azimuth: Angle, batch: torch.Size, like: Tensor) -> TypeGuard[Tensor]:
+    """Whether `azimuth` is (..., talker), and not one for each sample of `like`."""
+    if not isinstance(azimuth, Tensor) or azimuth.ndim == 0 or azimuth.shape[:-1] != batch:
+        return False
+    return azimuth.shape[-1] <= MAX_SOURCES and azimuth.shape[-1] != like.shape[-1]
+
+
+def _without_nobody(
+    azimuth: Angle, elevation: Angle | None, batch: torch.Size, like: Tensor
+) -> tuple[Angle, Angle | None, Tensor]:
+    """The angles with 0 for the NaN that stands for nobody, and which items (batch,) have somebody."""
+    if not isinstance(azimuth, Tensor) or azimuth.ndim > len(batch):
+        return azimuth, elevation, like.new_ones(len(like))
+    somebody = ~azimuth.isnan()
+    if isinstance(elevation, Tensor) and elevation.shape == azimuth.shape:
+        elevation = elevation.where(somebody.to(elevation.device), 0)
+    return azimuth.where(somebody, 0), elevation, for_each_item(somebody.to(like), batch, "azimuth")
 
 
 def _flatten_angles(

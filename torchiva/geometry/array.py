@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from torchiva.core.checks import MAX_MICROPHONES, check_sample_rate, check_waveform, require_finite
 from torchiva.core.constants import constant, on_device
@@ -30,13 +30,15 @@ class MicArray:
     """Where the microphones are, in channel order.
 
     Args:
-        positions: (mic, 2) or (mic, 3) in metres, about any origin.
+        positions: (mic, 2) or (mic, 3) in metres, about any origin. A `Parameter`, or a tensor that requires gradients,
+            is read anew in each call and gets gradients. Its first values fix `size`, and whether this is a line, a
+            plane or a solid.
         channels: For a device that records more than its microphones: the channel (from 0) that holds each one.
         channel_count: How many channels that device records. Recordings with this many are cut down to `channels`.
         front: (3,), the way that a line or a plane faces. It cannot tell the two sides apart, and reports this one.
 
     Attributes:
-        positions: (mic, 3) in float64. Do not change them: make another array.
+        learned: That tensor, or None for a fixed array.
         size: Metres across.
         is_ambisonic: Whether recordings are first-order AmbiX, from which the microphones are derived.
         is_line: Whether the microphones are collinear. Such an array hears only the angle from its axis.
@@ -54,14 +56,16 @@ class MicArray:
         channel_count: int | None = None,
         front: Sequence[float] | None = None,
     ) -> None:
+        self.learned: Tensor | None = None
         if isinstance(positions, Tensor):
+            self.learned = positions if positions.requires_grad or isinstance(positions, nn.Parameter) else None
             positions = positions.detach().cpu().double().numpy()
         try:
             points = torch.from_numpy(np.array(positions, dtype=np.float64))
         except (TypeError, ValueError) as error:
             raise ValueError("positions must be rows of 2 or 3 numbers, one row for each microphone") from error
         _check_positions(points)
-        self.positions = torch.nn.functional.pad(points, (0, 3 - points.shape[1]))
+        self._positions = _in_space(points)
         centred = self.positions - self.positions.mean(0)
         self._centred, extents = tuple(map(tuple, centred.tolist())), torch.linalg.svdvals(centred)
         self.is_line = bool(extents[1] < 0.02 * extents[0])
@@ -81,15 +85,22 @@ class MicArray:
                 f"expected {len(points)} different channels from 0 to {self.channel_count - 1}, got {self.channels}"
             )
 
+    @property
+    def positions(self) -> Tensor:
+        """(mic, 3) in float64 on the CPU, as they are now. Do not change them: make another array."""
+        return self._positions if self.learned is None else _in_space(self.learned.detach().cpu().double())
+
     def _derive(self) -> None:
-        self.size = float(distances(self.positions).max())
-        self.grid, self.coarse_grid = _grids(tuple(map(tuple, self.positions.tolist())), self.front)
+        self.size = float(distances(self._positions).max())
+        self.grid, self.coarse_grid = _grids(tuple(map(tuple, self._positions.tolist())), self.front)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if not name.endswith("grid")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"front": None, "is_ambisonic": False} | state)
+        if "positions" in state:  # as version 0.2.0 stored them
+            state["_positions"] = state.pop("positions")
+        vars(self).update({"front": None, "is_ambisonic": False, "learned": None} | state)
         self._derive()
 
     @classmethod
@@ -146,13 +157,26 @@ class MicArray:
         """The same array for microphones that have been picked, or derived, already."""
         return MicArray(self.positions, front=self.front)
 
+    def at(self, learned: Tensor) -> MicArray:
+        """This array, reading its positions from another tensor. Nothing is checked or derived again."""
+        twin = object.__new__(MicArray)
+        vars(twin).update(vars(self), learned=learned)
+        return twin
+
+    def detach(self) -> MicArray:
+        """This array where it is now, with no gradients."""
+        return self if self.learned is None else self.at(self.learned.detach().clone())
+
     def in_front(self, azimuth: Tensor) -> Tensor:
         """A line hears a direction and its mirror image alike, so both become the one anticlockwise from its axis."""
         return self.axis_azimuth + angle_between(azimuth, self.axis_azimuth) if self.is_line else azimuth
 
     def centred(self, like: Tensor) -> Tensor:
         """The positions (batch, mic, 3) about their mean, with the batch size, precision and device of `like`."""
-        return constant(like, self._centred).expand(len(like), -1, -1)
+        if self.learned is None:
+            return constant(like, self._centred).expand(len(like), -1, -1)
+        points = _in_space(self.learned.to(like))
+        return (points - points.mean(0)).expand(len(like), -1, -1)
 
     def channels_in(self, count: int) -> list[int] | None:
         """Which channels of a recording that has `count` hold the microphones, or None if it does not fit."""
@@ -183,6 +207,11 @@ def _grids(positions: tuple, front: tuple[float, ...] | None) -> tuple[Direction
         return DirectionGrid.of(torch.tensor(positions), front), DirectionGrid.of(
             torch.tensor(positions), front, COARSENESS
         )
+
+
+def _in_space(points: Tensor) -> Tensor:
+    """(mic, 2) or (mic, 3) to (mic, 3)."""
+    return nn.functional.pad(points, (0, 3 - points.shape[1]))
 
 
 def _check_count(count: int) -> None:

@@ -5,7 +5,15 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from torchiva.core.checks import Lengths, as_floating, flatten_batch, for_each_item, is_readable, require_finite
+from torchiva.core.checks import (
+    Lengths,
+    as_floating,
+    flatten_batch,
+    for_each_item,
+    is_readable,
+    require_finite,
+    require_tensor,
+)
 from torchiva.core.constants import constant, on_device
 from torchiva.geometry.ambisonics import virtual_microphones
 from torchiva.geometry.array import MicArray
@@ -34,6 +42,17 @@ def flatten_waveform(
     flat, ends = flatten_batch(waveform, 2, lengths)
     require_finite(flat, "the waveform")
     return flatten_batch(virtual_microphones(flat, sample_rate), 2, ends) if array.is_ambisonic else (flat, ends)
+
+
+def item_arrays(array: MicArray, positions: Tensor | None, batch: torch.Size) -> list[MicArray]:
+    """`array` alone or, for `positions` (..., mic, 2 or 3), the array of each item in the batch."""
+    if positions is None:
+        return [array]
+    require_tensor(positions, "positions")
+    if positions.shape[-2:] not in ((len(array), 2), (len(array), 3)):
+        raise ValueError(f"expected positions of shape (..., {len(array)}, 2 or 3), but got {tuple(positions.shape)}")
+    items = [positions] if positions.ndim == 2 else for_each_item(positions, batch, "positions", axes=2)
+    return [MicArray(item, front=array.front) for item in items]
 
 
 def flatten_angle(angle: float | Tensor, batch: torch.Size, like: Tensor, name: str) -> Tensor:

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchiva.core.constants import is_transforming
 from torchiva.core.precision import full_precision
 from torchiva.primitives import gradients, plain
 
@@ -59,7 +60,7 @@ def unfused() -> Iterator[None]:
 
 
 def _run(name: str, first: Tensor, second: Tensor, *settings: Any) -> Tensor:
-    if torch.compiler.is_compiling():
+    if is_transforming():
         return getattr(plain, name)(first, second, *settings)
     if torch.is_grad_enabled() and (first.requires_grad or second.requires_grad):
         return _Primitive.apply(name, first, second, *settings)
