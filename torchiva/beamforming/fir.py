@@ -6,21 +6,21 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from torchiva.core.constants import kept
+
 
 def kernel_spectrum(filters: Tensor, lookahead: int, size: int) -> Tensor:
     """Join the taps into one impulse response for each microphone, and return its transform of length `size`.
 
     Args:
-        filters: Complex (batch, freq, tap, mic) on an STFT whose frames overlap by half, the newest tap first.
+        filters: Complex (batch, mic, tap, freq) on an STFT whose frames overlap by half, the newest tap first.
         lookahead: Samples of the future that the response may use, up to one hop. Its output is this late.
 
     Returns:
         (batch, mic, size // 2 + 1).
     """
-    hop = filters.shape[1] - 1
-    lags = torch.fft.irfft(filters.permute(0, 3, 2, 1))
-    rise, fall = torch.hann_window(2 * hop, dtype=lags.dtype, device=lags.device).view(2, hop)
-    future, past = (lags[..., hop:] * rise).flatten(-2), (lags[..., :hop] * fall).flatten(-2)
+    hop, lags = filters.shape[-1] - 1, torch.fft.irfft(filters)
+    past, future = (half.flatten(-2) for half in (lags * _taper(lags, hop)).chunk(2, -1))
     kernel = pad(future, (0, hop)) + pad(past, (hop, 0))
     if lookahead < hop:
         onset = torch.linspace(0, 2, lookahead, dtype=lags.dtype, device=lags.device).clamp_max(1)
@@ -34,3 +34,9 @@ def convolve_newest(samples: Tensor, spectra: Tensor, count: int) -> Tensor:
     `samples` are the newest (batch, mic, size). This is overlap-save, summed over the microphones.
     """
     return torch.fft.irfft((torch.fft.rfft(samples)[:, None] * spectra).sum(2))[..., -count:]
+
+
+@kept
+def _taper(like: Tensor, hop: int) -> Tensor:
+    """A Hann window whose peak is at lag 0."""
+    return torch.hann_window(2 * hop, dtype=like.dtype, device=like.device).roll(hop)

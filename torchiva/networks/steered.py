@@ -35,17 +35,23 @@ class Steering(NamedTuple):
 
     Attributes:
         whitening: Real (batch, group, mic, mic), for a diffuse field.
-        table: (batch, band, term, direction), whose product with a band's cross-spectra is its steered response.
+        waves: (batch, group, 2 * mic, direction), the whitened steering vectors of unit length, real parts first.
+        table: (batch, band, term, direction), whose product with a band's cross-spectra is its steered response. It
+            grows with the square of the microphones.
         mics: (batch,), how many are usable.
     """
 
     whitening: Tensor
+    waves: Tensor
     table: Tensor
     mics: Tensor
 
     @classmethod
-    def of(cls, positions: Tensor, usable: Tensor, points: Tensor, bin_hertz: float) -> Steering:
-        """For `positions` (batch, mic, 3), `usable` (batch, mic), and a grid's `points` (direction, 3)."""
+    def of(cls, positions: Tensor, usable: Tensor, points: Tensor, bin_hertz: float, table: bool = True) -> Steering:
+        """For `positions` (batch, mic, 3), `usable` (batch, mic), and a grid's `points` (direction, 3).
+
+        It holds either the `table`, which repays its size over many frames, or the waves.
+        """
         kept, mics = usable.to(positions.dtype), positions.shape[1]
         groups = torch.arange(RESPONSE_BANDS * GROUPS_IN_BAND, dtype=positions.dtype, device=positions.device)
         frequencies = (FIRST_BIN + (GROUP - 1) / 2 + GROUP * groups) * bin_hertz
@@ -53,11 +59,13 @@ class Steering(NamedTuple):
         field = diffuse_coherence(positions, frequencies) * kept[:, None, :, None] * kept[:, None, None, :]
         root = torch.linalg.cholesky_ex(field + LOADING * eye).L
         whitening = torch.linalg.solve_triangular(root, eye, upper=False) * kept[:, None, None, :]
-        waves = steering_vectors(positions, points, frequencies).mT
+        waves, nothing = steering_vectors(positions, points, frequencies).mT, kept[:, :0]
         real, imag = _unit(whitening @ waves.real, whitening @ waves.imag)
+        if not table:
+            return cls(whitening, torch.cat([real, imag], 2), nothing, kept.sum(1))
         terms = _outer_terms(real.contiguous(), imag.contiguous())
-        terms[:, :, mics:] *= 2  # each pair stands for its mirror too
-        return cls(whitening, terms.unflatten(1, (RESPONSE_BANDS, -1)).flatten(2, 3), kept.sum(1))
+        terms *= 1 + (torch.arange(mics**2, device=terms.device)[:, None] >= mics)  # a pair stands for its mirror too
+        return cls(whitening, nothing, terms.unflatten(1, (RESPONSE_BANDS, -1)).flatten(2, 3), kept.sum(1))
 
 
 class Cells:
@@ -89,8 +97,23 @@ class Cells:
         weights = weights[:, USED_BINS].unflatten(1, (RESPONSE_BANDS, -1))
         mass = weights.mean(2)
         shares = weights / (weights.shape[2] * mass[:, :, None] + 1e-6)
-        terms = _outer_terms(self.real, self.imag, shares.view(*self.real.shape[:3], 1, -1))
-        return terms.unflatten(1, (RESPONSE_BANDS, -1)).flatten(2, 3).mT @ self.steering.table, mass
+        shares = shares.view(*self.real.shape[:3], 1, -1)
+        if self.steering.table.numel():
+            terms = _outer_terms(self.real, self.imag, shares).unflatten(1, (RESPONSE_BANDS, -1)).flatten(2, 3)
+            return _product(terms.mT, self.steering.table), mass
+        # Two rows for each cell give the real and the imaginary part of `a^H u`.
+        real, imag = (part * (shares + TINY).sqrt() for part in (self.real, self.imag))
+        rows = torch.cat([torch.cat([real, imag], 3), torch.cat([imag, -real], 3)], 2).mT
+        squares = _product(rows.flatten(2, 3), self.steering.waves).square_()
+        return squares.view(*mass.shape[:2], -1, mass.shape[2], squares.shape[3]).sum(2), mass
+
+
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right` for four axes. A `right` (1, ...) that the whole batch shares is not copied for each item."""
+    if len(right) == len(left):
+        return left @ right
+    rows = left.transpose(0, 1).flatten(1, 2) @ right[0]
+    return rows.unflatten(1, (len(left), -1)).transpose(0, 1).contiguous()
 
 
 def _spectrum(magnitude: Tensor, count: Tensor, history: History) -> tuple[Tensor, Tensor]:

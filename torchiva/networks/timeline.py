@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import conv2d
+from torch.nn.functional import linear
 
-from torchiva.networks.bands import BANDS, band_of_bin
+from torchiva.core.constants import kept
+from torchiva.networks.bands import band_of_bin
 
 
 class Timeline:
@@ -32,12 +33,12 @@ class Timeline:
         return (level * valid).sum(-1, keepdim=True) / valid.sum(-1, keepdim=True)
 
     def carried(self, total: Tensor) -> Tensor:
-        """Complete an attention-weighted sum (batch, band or freq, any, any) with what earlier frames gave."""
+        """Complete an attention-weighted sum (batch, BINS, any, any) with what earlier frames gave."""
         return total
 
     def mean(self, hidden: Tensor) -> Tensor:
         """(batch, band, frame, channel) to (batch, band, 1, channel), at any number of bands."""
-        return self.carried(_pooled(self.attention, hidden.shape[1]).to(hidden.dtype) @ hidden)
+        return _pooled(self.attention, hidden.shape[1]).to(hidden.dtype) @ hidden
 
     def masked(self, hidden: Tensor) -> Tensor:
         return hidden if self.valid is None else hidden * self.valid.mT.to(hidden.dtype)
@@ -68,8 +69,8 @@ class CausalTimeline(Timeline):
         super().__init__()
         self.earlier = iter(earlier)
         self.kept: list[Tensor] = []
-        self.unit, self.audible, self.decay = (value[:, None, None, None] for value in (unit, audible, decay))
-        self._shares: dict[int, Tensor] = {}
+        self.unit, self.audible, self.decay = (value.view(-1, 1, 1, 1) for value in (unit, audible, decay))
+        self._pools: dict[int, tuple[Tensor, Tensor]] = {}
 
     def attend(self, level: Tensor) -> Tensor:
         power = level * self.unit
@@ -77,27 +78,31 @@ class CausalTimeline(Timeline):
         total = loudness.sum(-1, keepdim=True)
         mass = self._accumulate(total, self.decay) + 1e-30
         self.attention, self._past = loudness / mass, 1 - total / mass
+        self._past_by_bin = self._past.transpose(1, 2).index_select(1, band_of_bin(level))
         count = self._accumulate(self.audible, self.decay)
         mean = self._accumulate(power.mean(-1, keepdim=True) * self.audible, self.decay)
         return (mean / self.unit + 1e-9) / (count + 1e-9)
 
     def carried(self, total: Tensor) -> Tensor:
-        rows = total.shape[1]
-        if rows not in self._shares:
-            by_bin = rows > BANDS
-            self._shares[rows] = self._past[:, 0, band_of_bin(total), None] if by_bin else _pooled(self._past, rows)
-        return self._accumulate(total, self._shares[rows].to(total.dtype))
+        return self._accumulate(total, self._past_by_bin)
+
+    def mean(self, hidden: Tensor) -> Tensor:
+        bands = hidden.shape[1]
+        if bands not in self._pools:
+            self._pools[bands] = _pooled(self.attention, bands), _pooled(self._past, bands)
+        attention, past = (part.to(hidden.dtype) for part in self._pools[bands])
+        return self._accumulate(attention @ hidden, past)
 
     def convolve(self, layer: nn.Conv2d, hidden: Tensor) -> Tensor:
-        reach = layer.dilation[1]
-        future = hidden.new_zeros(*hidden.shape[:2], reach, hidden.shape[3])
-        before = next(self.earlier, future)
-        joined = torch.cat([before.to(hidden.dtype), hidden, future], 2)
-        self.kept.append(joined[:, :, -2 * reach : -reach])
-        padding = layer.kernel_size[0] // 2, 0
-        return conv2d(joined.permute(0, 3, 1, 2), layer.weight, layer.bias, 1, padding, layer.dilation).permute(
-            0, 2, 3, 1
-        )
+        """One product with the patches, which for so few frames is much quicker than a convolution."""
+        (batch, bands, frames, channels), reach = hidden.shape, layer.dilation[1]
+        before = next(self.earlier, None)
+        before = hidden.new_zeros(batch, bands, reach, channels) if before is None else before.to(hidden.dtype)
+        joined = torch.cat([before, hidden, hidden.new_zeros(batch, bands, 1, channels)], 2)
+        self.kept.append(joined[:, :, frames:-1])
+        cells = _patch_cells(hidden, bands, frames, layer.kernel_size[0], reach)
+        patches = joined.flatten(1, 2).index_select(1, cells).view(batch, bands, frames, -1)
+        return linear(patches, layer.weight.permute(0, 2, 3, 1).flatten(1), layer.bias)
 
     def _accumulate(self, value: Tensor, share: Tensor) -> Tensor:
         before = next(self.earlier, None)
@@ -107,4 +112,19 @@ class CausalTimeline(Timeline):
 
 def _pooled(weights: Tensor, bands: int) -> Tensor:
     """(batch, 1, BANDS, frame) to (batch, bands, 1, frame)."""
-    return weights[:, 0].unflatten(1, (bands, -1)).mean(2, keepdim=True)
+    grouped = weights.reshape(len(weights), bands, weights.shape[2] // bands, weights.shape[3])
+    return grouped if grouped.shape[2] == 1 else grouped.mean(2, keepdim=True)
+
+
+@kept
+def _patch_cells(like: Tensor, bands: int, frames: int, height: int, reach: int) -> Tensor:
+    """What a kernel of `height` by 3 reads for each output, as flat indices (band * frame * height * 3,).
+
+    They point into (band, reach + frame + 1). Its last column is zero, and stands for the future and for the margins.
+    """
+    band, frame, row, tap = torch.meshgrid(
+        *(torch.arange(size, device=like.device) for size in (bands, frames, height, 3)), indexing="ij"
+    )
+    band, time, width = band + row - height // 2, frame + tap * reach, reach + frames + 1
+    is_known = (band >= 0) & (band < bands) & (time < width)
+    return (band * width + time).where(is_known, width - 1).flatten()

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+from functools import cache
+from importlib import import_module
+from types import ModuleType
+
 import torch
 from torch import Tensor
 
-from torchiva.core.constants import kept
-from torchiva.primitives.dispatch import solve
+from torchiva.core.constants import is_tracing, kept
+from torchiva.primitives import plain
+from torchiva.primitives.dispatch import _forms, solve
 
 MOST_IN_EIGH = 16_384
 
@@ -35,14 +40,31 @@ def norm(tensor: Tensor, axes: int) -> Tensor:
 def load_diagonal(matrices: Tensor, relative: float | Tensor, absolute: float) -> Tensor:
     """Add `relative` times the trace, plus `absolute`, to the diagonal."""
     loaded = matrices.clone()
-    diagonal = loaded.diagonal(dim1=-2, dim2=-1).real
-    diagonal += diagonal.sum(-1, keepdim=True) * relative + absolute
+    diagonal = loaded.diagonal(dim1=-2, dim2=-1)
+    diagonal += diagonal.real.sum(-1, keepdim=True) * relative + absolute
     return loaded
 
 
 def whitening(covariances: Tensor) -> Tensor:
     """The lower-triangular `W` for which `W C W^H = I`."""
-    return inverse(torch.linalg.cholesky_ex(covariances).L)
+    if not (covariances.is_complex() and suits_numba(covariances)):
+        return inverse(torch.linalg.cholesky_ex(covariances).L)
+    stack = covariances.reshape(-1, *covariances.shape[-2:]).contiguous()
+    white = torch.zeros_like(stack)
+    hermitian_kernels().whitening(stack.numpy(force=True), white.numpy())
+    return white.view(covariances.shape)
+
+
+def suits_numba(*tensors: Tensor) -> bool:
+    """Whether `hermitian_kernels` may take these. They pass no gradient."""
+    if is_tracing(tensors[0]) or (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
+        return False
+    return tensors[0].is_cpu and _forms(tensors[0]) is not plain
+
+
+@cache
+def hermitian_kernels() -> ModuleType:
+    return import_module("torchiva.primitives.hermitian_kernels")
 
 
 def eigenvectors(matrices: Tensor) -> Tensor:

@@ -10,6 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchiva.core.branches import when
+
 DEEPEST = 10 ** (-24 / 20)
 ABSENT = (0.03, 0.2)  # between these presences, it opens
 PAUSE = 10  # blocks of absence, after the half second that presence holds, before it may close
@@ -30,10 +32,14 @@ class Gate(NamedTuple):
         risen = (self.noise_floor * FLOOR_RISE).where(self.noise_floor > 0, torch.inf)
         noise_floor = power.minimum(risen).where(audible > 0, self.noise_floor)
         quiet = (self.quiet + 1) * (presence < 0.5)
-        absent = (1 - _ramp(presence, *ABSENT)) * (quiet > PAUSE)
-        wanted = DEEPEST ** (absent * _ramp(power / (noise_floor + 1e-30), *SPEECH))
-        gain = wanted.minimum(self.gain * OPENING).maximum(self.gain * CLOSING).maximum(DEEPEST**absent)
+        gain = when(quiet > PAUSE, _gain, (self.gain, presence, power, noise_floor), torch.ones_like(quiet))
         return Gate(gain, noise_floor, quiet)
+
+
+def _gain(last: Tensor, presence: Tensor, power: Tensor, noise_floor: Tensor) -> Tensor:
+    absent = 1 - _ramp(presence, *ABSENT)
+    wanted = DEEPEST ** (absent * _ramp(power / (noise_floor + 1e-30), *SPEECH))
+    return wanted.minimum(last * OPENING).maximum(last * CLOSING).maximum(DEEPEST**absent)
 
 
 def _ramp(value: Tensor, low: float, high: float) -> Tensor:

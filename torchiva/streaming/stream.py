@@ -8,15 +8,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import keystr, tree_flatten_with_path, tree_unflatten
+from torch.utils._pytree import keystr, tree_flatten_with_path, tree_map, tree_unflatten
 
 from torchiva.core.checks import check_size
 from torchiva.geometry.array import MicArray
-from torchiva.geometry.inputs import flatten_angle, flatten_waveform
+from torchiva.geometry.inputs import flatten_waveform
 from torchiva.networks.mask import MaskNetwork
 from torchiva.streaming.adaptation import Adaptation
-from torchiva.streaming.live_filter import LiveFilter, LiveState
+from torchiva.streaming.direction import Direction
 from torchiva.streaming.steering import Steerer
+from torchiva.streaming.step import Step, StepState
 
 MIN_LATENCY, DEFAULT_LATENCY, MAX_LATENCY = 0.004, 0.032, 2.0  # seconds
 MAX_SIZE = 16**2 * 48_000  # microphones squared, times the sample rate, that one core keeps up with
@@ -67,9 +68,9 @@ class Stream:
         check_size(len(array), sample_rate, MAX_SIZE, "a stream")
         self.network, self.array, self.sample_rate, self.follow = network, array, sample_rate, follow
         self.latency = int(latency * sample_rate + 1e-6)
-        self._searching, self._stated = array.grid.rank > 1, (torch.zeros(()), torch.zeros(()))
-        self._state: LiveState | None = None
-        self._batch = torch.Size()
+        self._stated, self._batch, self._received = Direction.unknown(array), torch.Size(), 0
+        self._state: StepState | None = None
+        self._parameters = list(network.parameters())
         self.aim(azimuth, elevation)
 
     def aim(self, azimuth: float | Tensor, elevation: float | Tensor | None = None) -> None:
@@ -77,18 +78,17 @@ class Stream:
 
         With no `elevation`, the stream keeps the one that it was given, or goes on searching.
         """
-        rise = self._stated[1] if elevation is None else elevation
-        pair = torch.broadcast_tensors(*(torch.as_tensor(angle).cpu() for angle in (azimuth, rise)))
-        like, batch = torch.empty(0, dtype=torch.float64), pair[0].shape if self._state is None else self._batch
-        flatten_angle(pair[0], batch, like, "azimuth"), flatten_angle(pair[1], batch, like, "elevation")
-        self._stated = self.array.in_front(pair[0].to(like)), torch.as_tensor(rise).cpu()
-        self._searching &= elevation is None
-        self._angles: Tensor | None = None
+        self._stated = self._stated.turned(self.array, azimuth, elevation, self._batch if self._state else None)
+        if self._state:
+            self._direction = self._stated.flat(self._state.history, self._batch)
 
-    def push(self, chunk: Tensor) -> Tensor:
+    def push(self, chunk: Tensor, same_length: bool = False) -> Tensor:
         """Take the next samples (..., channel, time), and return those (..., time) that are now finished.
 
         If the chunk is refused, the stream is as it was.
+
+        Args:
+            same_length: Return as many samples as were given, as an audio callback must. They are `latency` late.
         """
         flat, batch = flatten_waveform(chunk, self.array, self.sample_rate)[0], chunk.shape[:-2]
         if self._state is None:
@@ -99,46 +99,53 @@ class Stream:
                 f"this stream has the batch shape {tuple(self._batch)}, in {held.dtype} on {held.device}, "
                 f"but got {tuple(batch)}, in {flat.dtype} on {flat.device}"
             )
-        return self._run(flat, self._state).to(chunk.dtype)
+        return self._run(flat, self._state, same_length).to(chunk.dtype)
 
     def flush(self) -> Tensor:
         """Return the samples (..., time) that are still held back. The next `push` starts a new stream."""
         if self._state is None:
-            return torch.empty(*self._stated[0].shape, 0, device=self.network.head.weight.device)
+            return torch.empty(*self._stated.azimuth.shape, 0, device=self.network.head.weight.device)
         history = self._state.history
         rest, self._state = self._run(history.new_zeros(*history.shape[:2], self.latency), self._state), None
         return rest
+
+    def step_for(self, like: Tensor) -> Step:
+        """The pure step that this stream runs, on chunks with the precision and device of `like`."""
+        positions, steerer = self.array.centred(like.new_empty(1)), None
+        if self._stated.searching or self.follow:
+            steerer = Steerer(positions, self.array.grid, self.sample_rate, self.follow)
+        return Step(Adaptation(self.network, positions, self.sample_rate, steerer=steerer), self.latency)
 
     @property
     def presence(self) -> Tensor:
         """(...), the probability that the target spoke in the last half second."""
         if self._state is None:
-            return torch.zeros(self._stated[0].shape)
-        return self._state.learned.presence.detach().sigmoid().reshape(self._batch)
+            return torch.zeros(self._stated.azimuth.shape)
+        return self._state.presence.reshape(self._batch)
 
     @property
     def azimuth(self) -> Tensor:
         """(...), where the stream is aimed now, in degrees from 0 to 360."""
-        return self._aimed(0) % 360
+        return self._angles()[..., 0] % 360
 
     @property
     def elevation(self) -> Tensor:
         """(...), in degrees, as given or as found so far."""
-        return self._aimed(1)
+        return self._angles()[..., 1]
 
     @property
     def usable(self) -> Tensor:
         """(..., mic), false for the channels that are left out now."""
         if self._state is None:
-            return torch.ones(*self._stated[0].shape, len(self.array), dtype=torch.bool)
-        return self._state.learned.target.key[:, 2:].bool().reshape(*self._batch, -1)
+            return torch.ones(*self._stated.azimuth.shape, len(self.array), dtype=torch.bool)
+        return self._state.learned.monitor.choice.usable.reshape(*self._batch, -1).clone()
 
     @property
     def polarity(self) -> Tensor:
         """(..., mic), -1 for the channels that are reversed, and are being corrected."""
-        return (
-            self.usable.float() if self._state is None else self._state.learned.monitor.sign.reshape(*self._batch, -1)
-        )
+        if self._state is None:
+            return self.usable.float()
+        return self._state.learned.monitor.record.sign.reshape(*self._batch, -1).clone()
 
     @property
     def state(self) -> StreamState | None:
@@ -146,45 +153,39 @@ class Stream:
         if self._state is None:
             return None
         parts = {keystr(path)[1:]: part for path, part in tree_flatten_with_path(self._state)[0]}
-        return StreamState(parts, batch=tuple(self._batch))
+        return StreamState(parts, batch=tuple(self._batch), received=self._received)
 
     @state.setter
     def state(self, state: Mapping[str, Any] | None) -> None:
+        self._state = None
         if state is None:
-            self._state = None
             return
         fresh, layout = tree_flatten_with_path(self._start(state["history"], torch.Size(state["batch"])))
         parts = [state.get(keystr(path)[1:]) for path, _ in fresh]
-        pairs = zip(parts, fresh, strict=True)
-        if any(part is None or getattr(part, "shape", 0) != getattr(own, "shape", 0) for part, (_, own) in pairs):
-            self._state = None
+        if any(part is None or part.shape != own.shape for part, (_, own) in zip(parts, fresh, strict=True)):
             raise ValueError("the state is from a stream with another array, rate, latency or way of aiming")
-        self._state = tree_unflatten(parts, layout)
+        self._state, self._received = tree_unflatten(parts, layout), state["received"]
 
-    def _aimed(self, index: int) -> Tensor:
-        if self._state is None or not self._state.learned.steerer or self._angles is None:
-            stated = torch.broadcast_tensors(*self._stated)[index].float()
-            return stated if self._state is None else stated.expand(self._batch)
-        return self._state.learned.target.key[:, index].reshape(self._batch)
+    def _angles(self) -> Tensor:
+        if self._state is None:
+            return self._stated.angles
+        return self._state.angles(self._direction).reshape(*self._batch, 2)
 
-    def _start(self, like: Tensor, batch: torch.Size) -> LiveState:
-        positions, angles = self.array.centred(like), self._flat_angles(like, batch)
-        steerer = None
-        if self._searching or self.follow:
-            steerer = Steerer(positions, self.array.grid, self.sample_rate, self._searching, self.follow)
-        self._live = LiveFilter(Adaptation(self.network, positions, self.sample_rate, steerer=steerer), self.latency)
-        self._batch, self._angles = batch, angles
-        return self._live.start(angles)
+    def _start(self, like: Tensor, batch: torch.Size) -> StepState:
+        self._direction, self._step = self._stated.flat(like, batch), self.step_for(like)
+        self._batch, self._received = batch, 0
+        return self._step.start(batch.numel())
 
-    def _flat_angles(self, like: Tensor, batch: torch.Size) -> Tensor:
-        named = zip(self._stated, ("azimuth", "elevation"), strict=True)
-        return torch.stack([flatten_angle(angle, batch, like, name) for angle, name in named], 1)
-
-    def _run(self, flat: Tensor, state: LiveState) -> Tensor:
-        if self._angles is None:
-            self._angles = self._flat_angles(flat, self._batch)
-            if steerer := self._live.adaptation.steerer:
-                steerer.searching = self._searching
-        output, self._state = self._live.run(flat, self._angles, state)
-        output = output[:, max(0, self.latency - state.received) :]
-        return output.reshape(self._batch + output.shape[1:])
+    def _run(self, flat: Tensor, state: StepState, same_length: bool = False) -> Tensor:
+        inputs = flat, state.history, state.kernels, self._direction, self._step.adaptation.positions, *self._parameters
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
+            if state.history.is_inference():
+                state = tree_map(torch.clone, state)
+            output, self._state = self._step.run(flat, self._direction, state, self._received)
+        else:
+            with torch.inference_mode():  # which makes each operator quicker
+                output, self._state = self._step.run(flat, self._direction, state, self._received)
+        early = 0 if same_length else max(0, self.latency - self._received)
+        self._received += flat.shape[-1]
+        output = output[:, early:].clone()  # an ordinary tensor again
+        return output.view(self._batch + output.shape[1:])

@@ -9,7 +9,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits, max_pool1d, pa
 from torchiva.core.precision import full_precision
 from torchiva.networks.mask import MaskNetwork
 from torchiva.streaming.adaptation import Adaptation
-from torchiva.streaming.live_filter import LiveFilter
+from torchiva.streaming.step import Step
 from torchiva.training.bank import SAMPLE_RATE
 from torchiva.training.module import Training, compressed, error_db, gains, spectral_error_db, wanted
 from torchiva.training.scenes import Example
@@ -29,10 +29,8 @@ class StreamTraining(Training):
         The start rules the SNR of the whole clip, so each second's SNR is scored too.
         """
         adaptation = Adaptation(self.network, batch.positions, SAMPLE_RATE, UNKNOWNS)
-        stft, log = adaptation.stft, list[tuple[Tensor, Tensor]]()
-        live, angles = LiveFilter(adaptation, stft.hop), torch.stack([batch.azimuth, batch.elevation], 1)
-        speech = live.run(pad(batch.mixture, (0, live.delay)), angles, live.start(angles), log)[0][:, live.delay :]
-        estimate, presence = torch.cat([part for part, _ in log], -1), torch.stack([part for _, part in log], -1)
+        stft, step = adaptation.stft, Step(adaptation, adaptation.stft.hop)
+        speech, estimate, presence = _streamed(step, batch)
         with full_precision(speech):
             target = wanted(self.network, batch)
             present = target.any(-1, keepdim=True)
@@ -45,8 +43,20 @@ class StreamTraining(Training):
                 + ESTIMATE * spectral_error_db(estimate, *frames[1:])
                 + COMPRESSED * spectral_error_db(*compressed(frames / stft.window_energy**0.5))
             )
-            power = pad(target, (0, live.delay)).unfold(-1, adaptation.block, adaptation.block).square().mean(-1)
+            power = pad(target, (0, step.delay)).unfold(-1, adaptation.block, adaptation.block).square().mean(-1)
             active = max_pool1d(pad(power, (HELD_BLOCKS - 1, 0)), HELD_BLOCKS, 1) > ACTIVE * power.amax(-1, True)
             loss = (signal * torch.where(present[:, 0], 1, ABSENT)).mean()
             loss = loss + PRESENCE * binary_cross_entropy_with_logits(presence, active.to(presence.dtype))
         return loss, {"gain": gains(speech, target, batch), "presence": (presence > 0) == active}
+
+
+def _streamed(step: Step, batch: Example) -> tuple[Tensor, Tensor, Tensor]:
+    """The output (batch, time), the masked estimate (batch, freq, frame), and the logits (batch, block) of presence."""
+    direction = torch.stack([batch.azimuth, batch.elevation, torch.zeros_like(batch.azimuth)], 1)
+    parts, estimates, presences = [], [], []
+    for samples, state in step.through(pad(batch.mixture, (0, step.delay)), direction, step.start(len(direction)), 0):
+        parts.append(samples)
+        if samples.shape[-1] == step.block:
+            estimates.append(state.learned.estimate)
+            presences.append(state.learned.presence)
+    return torch.cat(parts, -1)[:, step.delay :], torch.cat(estimates, -1), torch.stack(presences, -1)
