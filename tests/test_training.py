@@ -1,4 +1,5 @@
 import csv
+import random
 import subprocess
 import sys
 from dataclasses import replace
@@ -14,6 +15,7 @@ from torchiva import Extractor, InformedIVA, Localizer, MicArray, Separator
 from torchiva.networks.localizer import LocalizerNetwork
 from torchiva.networks.mask import MaskNetwork
 from torchiva.simulation import Room
+from torchiva.training import data
 from torchiva.training.bank import RoomBank
 from torchiva.training.cli import main
 from torchiva.training.clip_task import ClipTraining
@@ -48,6 +50,16 @@ def scenes(cache):
     bank = RoomBank(cache, 3, 0)
     bank.build()
     return Scenes(bank, synthetic_voice, synthetic_noise, 2, (1, 1.5), seed=0)
+
+
+@pytest.fixture(autouse=True)
+def short_validation(monkeypatch):
+    monkeypatch.setattr(data, "VALIDATION_SECONDS", (2.0, 2.0))
+
+
+def last(weights):
+    """The weights after the last step, whether or not they were the best."""
+    return weights.parent / "last" / weights.name
 
 
 def parameters(path):
@@ -93,11 +105,60 @@ def test_resuming_is_exact(recipe, tmp_path):
             if trainer.global_step == 3:
                 raise RuntimeError("power cut")
 
+    class Noisy(ClipTraining):
+        def judge(self, speech, target):
+            return (speech * torch.randn_like(speech)).mean() * np.random.rand() * random.random()
+
     with pytest.raises(RuntimeError, match="power cut"):
-        train(recipe, [Crash()])
+        train(recipe, [Crash()], Noisy)
     with pytest.raises(ValueError, match="another learning_rate"):
         train(replace(recipe, learning_rate=0.5))
-    assert torch.equal(parameters(train(recipe)), parameters(train(replace(recipe, out=str(tmp_path / "unbroken")))))
+    resumed, unbroken = (train(each, task=Noisy) for each in (recipe, replace(recipe, out=str(tmp_path / "unbroken"))))
+    assert torch.equal(parameters(resumed), parameters(unbroken))
+    assert torch.equal(parameters(last(resumed)), parameters(last(unbroken)))
+
+
+def test_a_run_that_gets_worse_writes_its_best_weights(recipe):
+    class Spoil(pl.Callback):
+        def on_train_epoch_start(self, trainer, module):
+            module.network.head.bias.data -= 20
+
+    tuning = replace(recipe, init="shipped", widths=Recipe().widths, epochs=1, steps_per_epoch=1)
+    with pytest.warns(UserWarning, match="no epoch beat the starting validation loss"):
+        weights = train(tuning, [Spoil()])
+    assert torch.equal(parameters(weights), parameters(None))
+    assert (parameters(last(weights)) - parameters(None)).abs().max() > 19
+
+
+def test_a_finished_run_is_extended_and_keeps_its_best_epoch(recipe):
+    steps, after_epochs = [], []
+
+    class Watched(ClipTraining):
+        def forward(self, batch):
+            loss, figures = super().forward(batch)
+            return loss + (0 if self.training else [0, -200, -300, -100][self.global_step // 2]), figures
+
+        def on_train_batch_start(self, *_):
+            steps.append((self.global_step, self.trainer.optimizers[0].param_groups[0]["lr"]))
+
+        def on_train_epoch_end(self):
+            after_epochs.append(torch.nn.utils.parameters_to_vector(self.parameters()).detach())
+
+    weights = train(replace(recipe, epochs=1), task=Watched)
+    weights.unlink()
+    train(replace(recipe, epochs=3), task=Watched)
+    assert [step for step, _ in steps] == list(range(6)) and steps[3][1] == steps[1][1]  # it warms up again
+    assert torch.equal(parameters(weights), after_epochs[1]) and torch.equal(parameters(last(weights)), after_epochs[2])
+    with pytest.raises(ValueError, match="another epochs"):
+        train(recipe)
+
+
+def test_tensorboard_gets_curves_and_audio(recipe):
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    board = events.EventAccumulator(str(train(replace(recipe, epochs=1)).with_name("tensorboard"))).Reload()
+    assert [event.step for event in board.Scalars("validation_loss")] == [0, 1]
+    assert {"loss_step", "gain"} < set(board.Tags()["scalars"])
+    assert [len(board.Audio(f"clip 1/{name}")) for name in ("mixture", "target", "output")] == [1, 1, 2]
 
 
 def test_a_non_finite_step_is_dropped(recipe, tmp_path):
@@ -106,7 +167,7 @@ def test_a_non_finite_step_is_dropped(recipe, tmp_path):
             if trainer.global_step == 1:
                 batch.target[0, 9] = torch.nan
 
-    assert parameters(train(recipe, [Poison()])).isfinite().all()
+    assert parameters(last(train(recipe, [Poison()]))).isfinite().all()
     with (tmp_path / "run/logs/version_0/metrics.csv").open() as log:
         assert [float(row["skipped"]) for row in csv.DictReader(log) if row["skipped"]] == [1, 0]
 
@@ -122,7 +183,7 @@ def test_fine_tuning_on_ones_own_data_in_mixed_precision(recipe, tmp_path):
         for name, folder in (("speech", "speech"), ("noise", "noise"), ("measured", "rooms"))
     }
     own = replace(recipe, array=LINE_SPEC, init="shipped", widths=Recipe().widths, batch_size=2, epochs=1, **folders)
-    weights = train(replace(own, precision="bf16-mixed"))
+    weights = last(train(replace(own, precision="bf16-mixed")))
     assert 0 < (parameters(weights) - parameters(None)).abs().max() < 0.01
     assert str(tmp_path).encode() not in weights.read_bytes()
 
@@ -130,7 +191,7 @@ def test_fine_tuning_on_ones_own_data_in_mixed_precision(recipe, tmp_path):
 def test_the_causal_network_trains_from_the_one_for_clips(recipe):
     start = train(recipe)
     weights = train(replace(recipe, task="stream", init=str(start), out=f"{recipe.out}/stream", batch_size=2))
-    before, after = load_network(start), load_network(weights, "stream")
+    before, after = load_network(start), load_network(last(weights), "stream")
     assert not any(map(torch.equal, before.parameters(), after.parameters()))
     assert Extractor(LINE).stream(60, weights=weights).push(torch.randn(4, 5000)).isfinite().all()
 
@@ -142,11 +203,10 @@ def test_the_localizer_learns_from_noise_and_is_tuned_with_the_extractor(recipe,
 
     torch.manual_seed(recipe.seed)
     before = loss(LocalizerNetwork((8, 16, 8)))
-    start = train(
-        replace(recipe, task="directions", widths=[8, 16, 8], epochs=1, steps_per_epoch=150, learning_rate=0.02)
-    )
+    sizes = {"epochs": 1, "steps_per_epoch": 150, "validation_batches": 6}
+    start = train(replace(recipe, task="directions", widths=[8, 16, 8], learning_rate=0.02, **sizes))
     assert loss(Localizer(LINE, weights=start).network) < 0.8 * before
-    tuned = train(replace(recipe, task="joint", localizer_init=str(start), epochs=1, out=f"{recipe.out}/joint"))
+    tuned = last(train(replace(recipe, task="joint", localizer_init=str(start), epochs=1, out=f"{recipe.out}/joint")))
     separator = Separator(LINE, weights=tuned, localizer_weights=tuned.with_name("directions.safetensors"))
     assert not torch.equal(separator.localizer.network.head.weight, Localizer(LINE, weights=start).network.head.weight)
 
@@ -167,7 +227,7 @@ def test_the_cnn_learns_ones_own_array_and_is_fine_tuned_through_the_separator(r
     tuned = train(
         replace(recipe, task="informed", epochs=1, init=str(start), out=f"{recipe.out}/informed", batch_size=2)
     )
-    assert not torch.equal(InformedIVA(array, weights=tuned).network.head.weight, network.head.weight)
+    assert not torch.equal(InformedIVA(array, weights=last(tuned)).network.head.weight, network.head.weight)
 
 
 def test_two_processes_equal_one_with_twice_the_steps_summed(recipe, tmp_path):
@@ -179,7 +239,10 @@ def test_two_processes_equal_one_with_twice_the_steps_summed(recipe, tmp_path):
     )
     torch.manual_seed(recipe.seed)
     start = torch.nn.utils.parameters_to_vector(MaskNetwork(WIDTHS, 2).parameters())
-    one, two = parameters(train(replace(recipe, accumulate=2))), parameters(tmp_path / "two/pilot.safetensors")
+    one, two = (
+        parameters(last(train(replace(recipe, accumulate=2)))),
+        parameters(tmp_path / "two/last/pilot.safetensors"),
+    )
     assert (one - two).norm() < 0.1 * (one - start).norm()
 
 
@@ -195,9 +258,19 @@ def test_two_processes_equal_one_with_twice_the_steps_summed(recipe, tmp_path):
         (["noise", "epochs=many"], "epochs"),
         (["noise", "epochs=0"], "positive"),
         (["noise", "measured=rooms"], "array="),
+        (["noise", "workers=-1"], "workers must be from 0"),
+        (["noise", "learning_rate=.inf"], "positive"),
+        (["noise", "seconds=[3,600]"], "up to 30"),
+        (["noise", "precision=half"], "Precision 'half' is invalid"),
+        (["noise", "accelerator=tpu"], "accelerator=tpu"),
+        (["localizer", "speech=voices"], "cannot use speech"),
+        (["mixtures", "mixtures=a.csv", "noise=fans"], "add speech="),
+        (["mixtures", "mixtures=a.csv"], "a.csv"),
+        (["joint", "speech=null", "localizer_init=mine"], "no weights file at mine"),
     ],
 )
-def test_bad_settings(arguments, message, capsys):
+def test_bad_settings(arguments, message, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     with pytest.raises(SystemExit, match="1"):
         main(arguments)
-    assert message in capsys.readouterr().err
+    assert message in capsys.readouterr().err and not any(tmp_path.iterdir())

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import argparse
 import os
+import sys
 import warnings
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         prog="torchiva-train",
-        description="Train one of torchiva's networks. Run the same command again to resume.",
+        description="Train one of torchiva's networks. Run it again to resume, or with more epochs to extend.",
         epilog="example: torchiva-train speech speech=LibriSpeech out=runs/mine epochs=4",
     )
-    parser.add_argument("recipe", help="noise, speech, stream, directions, joint, localizer, informed, or a YAML file")
+    parser.add_argument(
+        "recipe", help="noise, speech, mixtures, stream, directions, joint, localizer, informed, or a YAML file"
+    )
     parser.add_argument("settings", nargs="*", metavar="name=value", help="changes to the recipe")
     args = parser.parse_args(argv)
     try:
@@ -24,7 +27,9 @@ def main(argv: list[str] | None = None) -> None:
         from torchiva.training.run import train
 
         warnings.filterwarnings("ignore", ".*(does not have many workers|exists and is not empty|sync_dist|LeafSpec)")
-        weights = train(recipe)
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: print(f"{parser.prog}: warning: {message}", file=sys.stderr)
+            weights = train(recipe)
     except ModuleNotFoundError as error:
         parser.exit(1, f'{parser.prog}: error: {error.name} is missing: run pip install ".[train]" in the checkout\n')
     except (ValueError, OSError, FloatingPointError) as error:

@@ -20,18 +20,21 @@ MAX_SKIPPED_IN_A_ROW = 50
 CEILING = 1e-3  # errors 30 dB below the target stop mattering
 COMPRESSION, COMPRESSION_FLOOR = 0.4, 1e-5  # an exponent, and a power beside the mixture's mean of 1
 OUTPUT_LAYERS = ("head.weight", "presence.2.weight", "step.weight", "priors.weight", "sharpness.weight")
+VALIDATION_LOSS = "validation_loss"
 
 
 class Training(pl.LightningModule):
     """Trains `network` for `total_steps` optimizer steps.
 
-    A task's `forward` maps a batch to its loss, and to named figures whose means are logged in validation.
+    A task's `forward` maps a batch to its loss, and to named figures whose means are logged in validation. The
+    loss in validation decides which weights are kept.
     """
 
     def __init__(self, network: nn.Module, learning_rate: float, total_steps: int) -> None:
         super().__init__()
         self.network, self.learning_rate, self.total_steps = network.train(), learning_rate, total_steps
         self.skipped_in_a_row = 0
+        self.first_step = 0  # of the learning rate's rise and fall, which start again when a run is extended
 
     def training_step(self, batch: Any) -> Tensor:
         loss, _ = self(batch)
@@ -39,7 +42,8 @@ class Training(pl.LightningModule):
         return loss
 
     def validation_step(self, batch: Any) -> None:
-        for name, values in self(batch)[1].items():
+        loss, figures = self(batch)
+        for name, values in {VALIDATION_LOSS: loss, **figures}.items():
             mean = values.float().sum() / max(1, values.numel())
             self.log(name, mean, prog_bar=True, batch_size=values.numel(), sync_dist=True)
 
@@ -67,8 +71,16 @@ class Training(pl.LightningModule):
         schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, self._rate_factor)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint["schedule"] = self.first_step, self.total_steps
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        first, total = checkpoint.get("schedule", (0, self.total_steps))
+        self.first_step = first if total == self.total_steps else checkpoint["global_step"]
+
     def _rate_factor(self, step: int) -> float:
-        return min((step + 1) / WARM_UP_STEPS, 1.0, (1 - step / self.total_steps) / DECAY_SHARE)
+        done, steps = step - self.first_step, self.total_steps - self.first_step
+        return min((done + 1) / WARM_UP_STEPS, 1.0, (1 - done / steps) / DECAY_SHARE)
 
 
 def error_db(estimate: Tensor, target: Tensor, scale: Tensor | None = None) -> Tensor:

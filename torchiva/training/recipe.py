@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, cast
@@ -19,7 +20,33 @@ KINDS = {
     "localizer": "localizer",
     "informed": "localizer",
 }  # of weights, by task
-PATH_SETTINGS = ("out", "cache", "init", "localizer_init", "speech", "noise", "measured", "array")
+PATH_SETTINGS = (
+    "out",
+    "cache",
+    "init",
+    "localizer_init",
+    "speech",
+    "noise",
+    "measured",
+    "array",
+    "mixtures",
+    "validation",
+)
+RANGES = {
+    "seed": (0, 2**32 - 1),
+    "workers": (0, 1024),
+    "dropout": (0, 0.95),
+    "resolution": (0.5, 90),
+    "highest_elevation": (0, 90),
+    "direction_error": (0, 90),
+}
+LONGEST_CLIP = 30  # seconds
+# The settings that would do nothing in a task
+UNUSED = {
+    "directions": ("mixtures", "validation", "dereverb"),
+    "localizer": ("mixtures", "validation", "dereverb", "speech", "noise", "measured"),
+    "informed": ("dereverb",),
+}
 
 
 @dataclass
@@ -31,6 +58,8 @@ class Recipe:
     cache: str = "runs/rooms"
     seed: int = 0
 
+    mixtures: str | None = None  # a manifest
+    validation: str | None = None
     speech: Any = None  # a folder, or a list of them
     noise: Any = None
     measured: str | None = None
@@ -66,14 +95,25 @@ class Recipe:
             raise ValueError(f"task must be one of {', '.join(KINDS)}, but got {self.task}")
         counts = ("rooms", "passes", "epochs", "steps_per_epoch", "validation_batches", "batch_size", "accumulate")
         for name in (*counts, "devices", "learning_rate"):
-            if not getattr(self, name) > 0:
+            if not 0 < getattr(self, name) < math.inf:
                 raise ValueError(f"{name} must be positive, but got {getattr(self, name)}")
-        if len(self.seconds) != 2 or not 0 < self.seconds[0] <= self.seconds[1]:
-            raise ValueError(f"seconds must be [shortest, longest], but got {self.seconds}")
+        for name, (low, high) in RANGES.items():
+            if not low <= getattr(self, name) <= high:
+                raise ValueError(f"{name} must be from {low} to {high}, but got {getattr(self, name)}")
+        if len(self.seconds) != 2 or not 0 < self.seconds[0] <= self.seconds[1] <= LONGEST_CLIP:
+            raise ValueError(f"seconds must be [shortest, longest], up to {LONGEST_CLIP}, but got {self.seconds}")
         if len(self.widths) != (count := {"localizer": 2, "directions": 3}.get(self.kind, 4)) or min(self.widths) < 1:
             raise ValueError(f"widths must be {count} positive channel counts, but got {self.widths}")
         if not 0.12 < self.longest_rt60 <= 2:
             raise ValueError(f"longest_rt60 must be over 0.12 and at most 2 seconds, but got {self.longest_rt60}")
+        self._check_data()
+
+    def _check_data(self) -> None:
+        for name in UNUSED.get(self.task, ()):
+            if getattr(self, name):
+                raise ValueError(f"the {self.task} task cannot use {name}: leave it out")
+        if not self.simulates and (self.noise or self.measured or self.task == "joint"):
+            raise ValueError("noise, measured and the joint task need simulated scenes beside mixtures: add speech=...")
         if self.kind == "localizer" and not self.array:
             raise ValueError("the phase-map CNN fits one array: add array=...")
         if self.measured and not self.array:
@@ -82,6 +122,11 @@ class Recipe:
     @property
     def kind(self) -> str:
         return KINDS[self.task]
+
+    @property
+    def simulates(self) -> bool:
+        """Whether any training batches are simulated."""
+        return bool(self.speech or not self.mixtures)
 
     def folders(self, name: str) -> list[Path]:
         """The paths of a setting that may hold none, one, or a list."""

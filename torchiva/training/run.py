@@ -4,20 +4,24 @@ from __future__ import annotations
 
 import json
 from dataclasses import asdict
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, cast
 
 import pytorch_lightning as pl
 import torch
 from pytorch_lightning.callbacks import ModelCheckpoint, TQDMProgressBar
-from pytorch_lightning.loggers import CSVLogger
+from pytorch_lightning.loggers import CSVLogger, Logger, TensorBoardLogger
+from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
 from torchiva.core.devices import choose_device
 from torchiva.geometry.spec import parse_array
+from torchiva.io.files import atomic_path
 from torchiva.networks.localizer import LocalizerNetwork
 from torchiva.networks.mask import MaskNetwork
 from torchiva.networks.phase_map import PhaseMapCNN
 from torchiva.training.bank import SAMPLE_RATE
+from torchiva.training.callbacks import BestWeights, Listening, Seeding
 from torchiva.training.clip_task import ClipTraining
 from torchiva.training.data import SceneData
 from torchiva.training.directions_task import DirectionsTraining
@@ -26,7 +30,7 @@ from torchiva.training.localizer_task import InformedTraining, LocalizerTraining
 from torchiva.training.module import Training
 from torchiva.training.recipe import Recipe
 from torchiva.training.stream_task import StreamTraining
-from torchiva.weights import Network, read_weights, save_network, shipped_weights
+from torchiva.weights import Network, read_weights, shipped_weights
 
 TASKS: dict[str, type[Training]] = {
     "joint": JointTraining,
@@ -36,49 +40,60 @@ TASKS: dict[str, type[Training]] = {
     "localizer": LocalizerTraining,
     "informed": InformedTraining,
 }
+RECORD = "recipe.json"
 FREE_ON_RESUME = ("out", "cache", "workers", "accelerator")  # these do not change the result
 
 
 def train(recipe: Recipe, callbacks: list[pl.Callback] | None = None, task: type[Training] | None = None) -> Path:
-    """Train, carrying on from the last finished epoch in `recipe.out`, and return the weights file.
+    """Train, carrying on from the last finished epoch in `recipe.out`, and return the file of the best weights.
 
     `task` takes the place of the recipe's own Lightning module.
     """
     out = Path(recipe.out)
     checkpoint, weights = out / "last.ckpt", out / f"{recipe.task}.safetensors"
+    _require_same_run(recipe, checkpoint, weights)
     torch.manual_seed(recipe.seed)
-    network = _initial_network(recipe)
-    data = SceneData(recipe, network)
-    saving = ModelCheckpoint(out, checkpoint.stem, enable_version_counter=False)
-    trainer = pl.Trainer(
-        accelerator=choose_device(None).type if recipe.accelerator in ("auto", "mps") else recipe.accelerator,
-        devices=recipe.devices,
-        precision=cast(Any, recipe.precision),
-        max_epochs=recipe.epochs,
-        accumulate_grad_batches=recipe.accumulate,
-        reload_dataloaders_every_n_epochs=1,
-        use_distributed_sampler=False,
-        num_sanity_val_steps=0,
-        log_every_n_steps=min(50, recipe.steps_per_epoch),
-        enable_model_summary=False,
-        logger=CSVLogger(out, "logs"),
-        callbacks=[TQDMProgressBar(), saving, *(callbacks or [])],
-    )
+    networks, extras = {recipe.task: _initial_network(recipe)}, {}
+    if recipe.task == "joint":
+        localizer = read_weights(_file(recipe.localizer_init, "directions"), ["directions"])
+        networks["directions"] = extras["localizer"] = localizer
+    trainer = _trainer(recipe, networks, checkpoint, callbacks or [])
+    data = SceneData(recipe, networks[recipe.task])
     if trainer.is_global_zero:
-        _claim(out, recipe, resuming=checkpoint.exists())
-    extras = (
-        {"localizer": read_weights(_file(recipe.localizer_init, "directions"), ["directions"])}
-        if recipe.task == "joint"
-        else {}
-    )
+        out.mkdir(parents=True, exist_ok=True)
+        with atomic_path(out / RECORD) as record:
+            record.write_text(json.dumps(_settings(recipe), indent=2))
     steps = recipe.epochs * recipe.steps_per_epoch
-    module = (task or TASKS[recipe.task])(network, recipe.learning_rate, steps, **extras)
+    module = (task or TASKS[recipe.task])(networks[recipe.task], recipe.learning_rate, steps, **extras)
     trainer.fit(module, data, ckpt_path=checkpoint if checkpoint.exists() else None, weights_only=True)
-    if trainer.is_global_zero:
-        save_network(network, weights, recipe.kind, recipe.shareable())
-        for localizer in extras.values():
-            save_network(localizer, out / "directions.safetensors", "directions", recipe.shareable())
     return weights
+
+
+def _trainer(recipe: Recipe, networks: dict[str, Network], checkpoint: Path, extra: list[pl.Callback]) -> pl.Trainer:
+    saving = ModelCheckpoint(recipe.out, checkpoint.stem, enable_version_counter=False)
+    callbacks = [TQDMProgressBar(), Seeding(recipe.seed), BestWeights(networks, recipe), saving, *extra]
+    loggers: list[Logger] = [CSVLogger(recipe.out, "logs")]
+    if find_spec("tensorboard"):
+        loggers.append(board := TensorBoardLogger(recipe.out, "tensorboard", version="", default_hp_metric=False))
+        if recipe.task not in ("directions", "localizer"):
+            callbacks.append(Listening(board, networks[recipe.task]))
+    try:
+        return pl.Trainer(
+            accelerator=choose_device(None).type if recipe.accelerator in ("auto", "mps") else recipe.accelerator,
+            devices=recipe.devices,
+            precision=cast(Any, recipe.precision),
+            max_epochs=recipe.epochs,
+            accumulate_grad_batches=recipe.accumulate,
+            reload_dataloaders_every_n_epochs=1,
+            use_distributed_sampler=False,
+            num_sanity_val_steps=-1,  # the whole validation, before the first step
+            log_every_n_steps=min(50, recipe.steps_per_epoch),
+            enable_model_summary=False,
+            logger=loggers,
+            callbacks=callbacks,
+        )
+    except (MisconfigurationException, ModuleNotFoundError) as error:
+        raise ValueError(f"accelerator={recipe.accelerator} devices={recipe.devices}: {error}") from error
 
 
 def _initial_network(recipe: Recipe) -> Network:
@@ -99,6 +114,7 @@ def _initial_network(recipe: Recipe) -> Network:
         return fresh
     if array and isinstance(network, PhaseMapCNN):
         network.require(array, SAMPLE_RATE)
+        network.dropout.p = recipe.dropout
     return network
 
 
@@ -106,14 +122,19 @@ def _file(init: str, shipped: str) -> Path:
     return shipped_weights(shipped) if init == "shipped" else Path(init)
 
 
-def _claim(out: Path, recipe: Recipe, resuming: bool) -> None:
-    """Record the settings in `out`, and refuse to continue or overwrite a run that had other ones."""
-    record = out / "recipe.json"
-    settings = {name: value for name, value in asdict(recipe).items() if name not in FREE_ON_RESUME}
-    if resuming or (out / f"{recipe.task}.safetensors").exists():
-        earlier = json.loads(record.read_text()) if record.exists() else {}
-        if changed := [name for name, value in settings.items() if earlier.get(name) != value]:
-            raise ValueError(f"{out} holds a run with another {', '.join(changed)}: choose a new folder with out=...")
-    else:
-        out.mkdir(parents=True, exist_ok=True)
-        record.write_text(json.dumps(settings, indent=2))
+def _settings(recipe: Recipe) -> dict[str, Any]:
+    return {name: value for name, value in asdict(recipe).items() if name not in FREE_ON_RESUME}
+
+
+def _require_same_run(recipe: Recipe, checkpoint: Path, weights: Path) -> None:
+    """Refuse to continue or overwrite a run that had other settings. One with a checkpoint may get more epochs."""
+    if not (checkpoint.exists() or weights.exists()):
+        return
+    record = checkpoint.with_name(RECORD)
+    earlier = json.loads(record.read_text()) if record.exists() else {}
+    if checkpoint.exists():
+        earlier["epochs"] = max(recipe.epochs, earlier.get("epochs", 0))
+    if changed := [name for name, value in _settings(recipe).items() if earlier.get(name) != value]:
+        raise ValueError(
+            f"{recipe.out} holds a run with another {', '.join(changed)}: choose a new folder with out=..."
+        )

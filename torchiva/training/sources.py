@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,15 +15,18 @@ from scipy import fft
 from torch import Tensor
 from torch.nn.functional import interpolate, max_pool1d, pad
 
+from torchiva.core.checks import require_finite
 from torchiva.core.stft import STFT
 from torchiva.io.audio import read_audio
 from torchiva.simulation.noise import white_noise
 from torchiva.training.bank import SAMPLE_RATE
+from torchiva.training.files import check_all, held_out
 
 Source = Callable[[int, np.random.Generator], Tensor]
 """Maps a length in samples to a signal (time,) of any level."""
 
 SUFFIXES = (".wav", ".flac", ".ogg")
+TRAINED_SHARE = 0.75  # of a folder's only file; the rest is for validation
 PAUSE_FRAME, PAUSE_REACH = 320, 9  # samples in a frame, and frames kept on each side of a sound
 
 _STFT = STFT(512, 256)
@@ -112,33 +116,48 @@ def resample(signal: Tensor, samples: int) -> Tensor:
     return irfft(rfft(signal, signal.shape[-1]), samples) * (samples / signal.shape[-1])
 
 
+class Sound(NamedTuple):
+    """A file, or the part of it between two shares of its length."""
+
+    path: Path
+    start: float = 0.0
+    stop: float = 1.0
+
+
 @dataclass
 class FolderSource:
     """Random excerpts at 16 kHz and unit power, played fast or slow. Short files are looped.
 
     Attributes:
-        folders: The files of each. Every folder is drawn equally often, whatever its size.
+        folders: The sounds of each. Every folder is drawn equally often, whatever its size.
         is_speech: Speech has its long pauses cut, and its speed changed by up to 12 %. Noise changes by up to 40 %.
     """
 
-    folders: list[list[Path]]
+    folders: list[list[Sound]]
     is_speech: bool
 
     @classmethod
     def split(cls, folders: list[Path], is_speech: bool) -> tuple[FolderSource, FolderSource]:
-        """Sources for training and, from every sixteenth file under each folder, for validation."""
+        """Sources for training and for validation, which share no audio. A folder's only file is cut in two."""
+        listed = [audio_files(folder) for folder in folders]
+        kept = {path for files in listed for path in held_out(files)}
         training, validation = [], []
-        for folder in folders:
-            files = sorted(path for path in folder.rglob("[!.]*") if path.suffix.lower() in SUFFIXES)
-            if not files:
-                raise ValueError(f"found no WAV, FLAC or Ogg files under {folder}")
-            training.append(sorted(set(files) - set(files[15::16])))
-            validation.append(files[15::16] or files)
+        for folder, files in zip(folders, listed, strict=True):
+            if len(files) == 1:
+                training.append([Sound(files[0], stop=TRAINED_SHARE)])
+                validation.append([Sound(files[0], start=TRAINED_SHARE)])
+            elif kept.issuperset(files):
+                raise ValueError(f"every file under {folder} is kept for validation, as other folders hold them too")
+            else:
+                training.append([Sound(path) for path in files if path not in kept])
+                validation.append([Sound(path) for path in held_out(files)])
         return cls(training, is_speech), cls(validation, is_speech)
 
     def __call__(self, samples: int, rng: np.random.Generator) -> Tensor:
-        files = self.folders[rng.integers(len(self.folders))]
-        signal = _read(files[rng.integers(len(files))], self.is_speech)
+        sounds = self.folders[rng.integers(len(self.folders))]
+        sound = sounds[rng.integers(len(sounds))]
+        signal = _read(sound.path, self.is_speech)
+        signal = signal[int(sound.start * len(signal)) : int(sound.stop * len(signal))]
         speed = rng.uniform(0.88, 1.12) if self.is_speech else rng.uniform(0.6, 1.4)
         size = fft.next_fast_len(samples, real=True)
         span = fft.next_fast_len(round(size * speed), real=True)
@@ -146,13 +165,32 @@ class FolderSource:
         return resample(excerpt.float(), size)[:samples]
 
 
+def check_folders(folders: list[Path], cache: Path) -> None:
+    """Read every file, and name those that are damaged or silent."""
+    for files in map(audio_files, dict.fromkeys(folders)):
+        check_all(_first_channel, files, files, cache)
+
+
+def audio_files(folder: Path) -> list[Path]:
+    files = sorted(path for path in folder.rglob("[!.]*") if path.suffix.lower() in SUFFIXES)
+    if not files:
+        raise ValueError(f"found no WAV, FLAC or Ogg files under {folder}")
+    return list(dict.fromkeys(path.resolve() for path in files))
+
+
+def _first_channel(path: Path) -> tuple[Tensor, int]:
+    waveform, rate = read_audio(path)
+    require_finite(waveform[0], str(path))
+    if not waveform[0].any():
+        raise ValueError(f"{path} is empty or silent")
+    return waveform[0], rate
+
+
 @lru_cache(maxsize=2048)
 def _read(path: Path, is_speech: bool) -> Tensor:
     """The first channel in half precision, without digital silence or, for speech, long pauses."""
-    waveform, rate = read_audio(path)
-    if not waveform[0].any():
-        raise ValueError(f"{path} is empty or silent")
-    signal = waveform[0] if rate == SAMPLE_RATE else resample(waveform[0], len(waveform[0]) * SAMPLE_RATE // rate + 1)
+    signal, rate = _first_channel(path)
+    signal = signal if rate == SAMPLE_RATE else resample(signal, len(signal) * SAMPLE_RATE // rate + 1)
     frames = pad(signal, (0, -len(signal) % PAUSE_FRAME)).view(-1, PAUSE_FRAME)
     power = frames.square().mean(1)
     nearby = max_pool1d(power[None], 2 * PAUSE_REACH + 1, 1, PAUSE_REACH)[0]
