@@ -1,6 +1,7 @@
 """The command line on a large corpus and on long recordings: throughput, memory, and being killed."""
 
 import csv
+import resource
 import subprocess
 import tempfile
 import time
@@ -26,6 +27,13 @@ def minute(array: MicArray, speech: Path, other: float, rng: np.random.Generator
     return Scene(scene.images * (level := 0.03 / scene.mixture.std()), scene.noise * level)
 
 
+def cost(command: list) -> tuple[float, float]:
+    """A command's CPU seconds, which other work on the machine hardly changes, and its peak memory in MB."""
+    before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+    _, megabytes = measure_process(command)
+    return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before, megabytes
+
+
 def many_files(folder: Path, speech: Path, count: int, rng: np.random.Generator) -> list[str]:
     array = MicArray.circular(4, 0.05)
     mixture, lengths = minute(array, speech, 150, rng).mixture, rng.integers(RATE, 30 * RATE, count)
@@ -47,12 +55,12 @@ def many_files(folder: Path, speech: Path, count: int, rng: np.random.Generator)
             "60",
         ]
 
-    extractor, start = Extractor(array), time.perf_counter()
+    extractor, start = Extractor(array), time.process_time()
     for length in lengths[: count // 10]:
         extractor(mixture[:, :length], 60)
-    bare, rows = lengths[: count // 10].sum() / RATE / (time.perf_counter() - start), []
+    bare, rows = lengths[: count // 10].sum() / RATE / (time.process_time() - start), []
     for name, files in (("tenth", count // 10), ("all", count)):
-        seconds, megabytes = measure_process(command(name, f"{name}-out"))
+        seconds, megabytes = cost(command(name, f"{name}-out"))
         speed = lengths[:files].sum() / RATE / seconds
         rows.append([files, f"{speed:.0f}", f"{speed / bare:.0%}", f"{megabytes:.0f}"])
 
@@ -65,13 +73,14 @@ def many_files(folder: Path, speech: Path, count: int, rng: np.random.Generator)
         names = [row["output"] for row in csv.DictReader(file) if row["status"] != "failed"]
     pairs = ([read_audio(folder / out / name)[0] for out in ("killed", "tenth-out")] for name in names)
     worst = max(float((a - b).norm() / b.norm()) for a, b in pairs)
+    strays = {path.name for path in (folder / "killed").iterdir()} - {*names, "report.csv", ".torchiva"}
     return [
         "## Many files",
         f"`torchiva batch` on 16-bit files of 1 to 30 s and 4 channels, start-up included. The bare module runs at "
         f"{bare:.0f} times real time on the same lengths, with no files and no search for the direction.",
         table(["Files", "Times real time", "Of the bare module's", "Peak memory (MB)"], rows),
         f"Killed {KILLS} times at random moments, a run of {count // 10} files had finished {kept}. Run once more, "
-        f"it gave {len(names)} outputs and {len(list((folder / 'killed').iterdir())) - len(names) - 1} stray files. "
+        f"it gave {len(names)} outputs and {len(strays)} stray files. "
         f"Their largest relative difference from an unbroken run was {worst:.0e}.",
     ]
 
@@ -84,7 +93,7 @@ def long_recording(folder: Path, speech: Path, mics: int, minutes: int, rng: np.
         for scene in scenes * (minutes // 10):
             file.write(scene.mixture.T.numpy())
     options = "-o", folder / "long-out.wav", "--array", f"circular:{mics}:0.05", "--azimuth", "60"
-    seconds, megabytes = measure_process([*TORCHIVA, "extract", folder / "long.wav", *options])
+    seconds, megabytes = cost([*TORCHIVA, "extract", folder / "long.wav", *options])
     mixtures, targets = (
         torch.stack(part) for part in zip(*((s.mixture[0], s.images[0, 0]) for s in scenes), strict=True)
     )
@@ -105,7 +114,7 @@ if __name__ == "__main__":
             __file__,
             "# Corpora and long recordings",
             f"`python -m recipes.corpus.run SPEECH --files {args.files}` on {machine()}, with one torch thread. "
-            "It writes a few GB of scratch.",
+            "Times are CPU seconds, user and system, of all threads. It writes a few GB of scratch.",
             *many_files(Path(scratch), args.speech, args.files, rng),
             "## Long recordings",
             "`torchiva extract`, while the other talker changes place every minute. Gains are the mean (and the worst) "

@@ -12,7 +12,7 @@ from torchiva.corpus.runner import extract_corpus
 from torchiva.geometry.spec import parse_array
 
 FAILURES_SHOWN = 10
-SETTINGS = ("elevation", "channels", "weights", "dereverb", "follow", "device", "batch_size")
+SETTINGS = ("elevation", "channels", "weights", "dereverb", "follow", "device", "batch_size", "separate", "n_sources")
 
 
 def run(args: Namespace) -> int:
@@ -22,7 +22,7 @@ def run(args: Namespace) -> int:
         return 0  # torchrun stops every process when one fails, and the first still has to report
     failures = [(job, outcome) for job, outcome in results if outcome.status == "failed"]
     for job, outcome in failures[:FAILURES_SHOWN]:
-        reason, name = outcome.reasons[0], str(job.inputs[0])
+        reason, name = outcome.reasons[0], job.columns["utterance"] if job.mark else str(job.inputs[0])
         print(f"torchiva: failed: {reason if name in reason else f'{name}: {reason}'}", file=sys.stderr)
     counts = Counter(outcome.status for _, outcome in results)
     skipped = f", {counts['skipped']} skipped" * bool(counts["skipped"])

@@ -23,6 +23,7 @@ from torchiva.extraction.jobs import Job
 from torchiva.extraction.outcome import Outcome
 from torchiva.io.audio import open_sound
 from torchiva.io.clip import Clip
+from torchiva.separation.meeting import track_paths, tracks_beside
 
 FOLDER = ".torchiva"
 
@@ -38,7 +39,7 @@ class Stamp(NamedTuple):
         files = [(path.name, (status := path.stat()).st_size, status.st_mtime_ns) for path in job.inputs]
         angles = [angle and float(angle) + 0 for angle in (job.azimuth, job.elevation)]
         facts = settings, files, clip.channels, job.segment(clip), angles, job.array, job.array and job.array.front
-        return cls(_digest(facts), _digest([str(path.resolve()) for path in job.inputs]))
+        return cls(digest((*facts, job.is_16_bit)), digest([str(path.resolve()) for path in job.inputs]))
 
     @property
     def comment(self) -> str:
@@ -80,26 +81,41 @@ class Ledger:
         Raises:
             FileExistsError: If the output's name is taken by any file but a result of the same recording.
         """
+        if job.output.suffix == ".rttm":
+            return self._finished_meeting(job, stamp)
+        is_current = job.output.exists() and self._is_current(job.output, job, stamp)
+        return self.outcomes.get(stamp.torchiva) if is_current else None
+
+    def _finished_meeting(self, job: Job, stamp: Stamp) -> Outcome | None:
+        """An RTTM file has no place for a stamp, so the tracks beside it stand for it."""
+        tracks = {path: self._is_current(path, job, stamp) for path in tracks_beside(job.output)}
         if not job.output.exists():
             return None
+        if not tracks:
+            raise in_the_way(job.output)
+        outcome = self.outcomes.get(stamp.torchiva)
+        return outcome if outcome and tracks == dict.fromkeys(track_paths(job.output, outcome.turns), True) else None
+
+    def _is_current(self, path: Path, job: Job, stamp: Stamp) -> bool:
         try:
-            with open_sound(job.output) as file:
+            with open_sound(path) as file:
                 found = json.loads(file.comment)
-            is_current = found["torchiva"] == stamp.torchiva
+            if found["torchiva"] == stamp.torchiva:
+                return True
         except (ValueError, KeyError, TypeError) as error:
-            raise FileExistsError(
-                f"{job.output} is in the way, and is not a result of an earlier run: move it"
-            ) from error
-        if is_current:
-            return self.outcomes.get(stamp.torchiva)
+            raise in_the_way(path) from error
         if found["source"] == stamp.source if "source" in found else names_of(self.out, job) in self.reported:
-            return None
-        raise FileExistsError(f"{job.output} is the result of another recording: move it, or choose another folder")
+            return False
+        raise FileExistsError(f"{path} is the result of another recording: move it, or choose another folder")
 
     def record(self, stamp: Stamp, outcome: Outcome) -> None:
         with self.lock, self.journal.open("a") as file:
             file.write("\n" + json.dumps([stamp.torchiva, asdict(outcome)]))
 
 
-def _digest(facts: object) -> str:
+def in_the_way(path: Path) -> FileExistsError:
+    return FileExistsError(f"{path} is in the way, and is not a result of an earlier run: move it")
+
+
+def digest(facts: object) -> str:
     return hashlib.sha256(ascii(facts).encode()).hexdigest()[:24]

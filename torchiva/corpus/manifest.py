@@ -20,6 +20,7 @@ from torchiva.io.tables import parse_number, read_text, split_rows
 MAX_BYTES = 2**28
 HEADER_LINES = 100  # within which the header must stand
 ROUNDING = 0.02  # seconds, by which a duration may differ from end minus start
+LIMITS = {"azimuth": 360, "elevation": 90}  # degrees
 _CLOCK = re.compile(r"(\d+):([0-5]\d):([0-5]\d(?:[.,]\d+)?)")
 
 
@@ -86,14 +87,10 @@ def _job(row: Row, folder: Path, defaults: Job, array: MicArray | None) -> Job:
     names = cells["path"] if isinstance(cells.get("path"), list) else [cells.get("path")]
     if not names or not all(isinstance(name, str) and "\0" not in name for name in names):
         raise ValueError("the path is missing, or is not text")
-    numbers = {name: _number(name, cells[name]) for name in (*ANGLES, *TIMES) if name in cells}
+    numbers = {name: read_number(name, cells[name]) for name in (*ANGLES, *TIMES) if name in cells}
     azimuth, elevation = numbers.get("azimuth", defaults.azimuth), numbers.get("elevation", defaults.elevation)
     if azimuth is None and "azimuth" in row.known:
         raise ValueError("the azimuth is missing")
-    if abs(azimuth or 0) > 360 or abs(elevation or 0) > 90:
-        raise ValueError(
-            f"expected an azimuth within ±360 and an elevation within ±90, but got {azimuth} and {elevation}"
-        )
     start, end = numbers.get("start", 0.0), numbers.get("end")
     if "duration" in numbers:
         if end is not None and abs(start + numbers["duration"] - end) > ROUNDING:
@@ -107,11 +104,14 @@ def _job(row: Row, folder: Path, defaults: Job, array: MicArray | None) -> Job:
     return Job(inputs, output, azimuth, elevation, start, end, array, row.own, is_length)
 
 
-def _number(name: str, cell: Any) -> float:
+def read_number(name: str, cell: Any) -> float:
+    """An angle in degrees or a time in seconds, as its `name` says."""
     text = str(cell).strip()
     if name in TIMES and (clock := _CLOCK.fullmatch(text)):
         return int(clock[1]) * 3600 + int(clock[2]) * 60 + float(clock[3].replace(",", "."))
     value = parse_number(re.sub(rf"({UNITS[name]})$", "", text, flags=re.IGNORECASE))
     if value is None or not math.isfinite(value):
         raise ValueError(f"expected {name} in {'seconds or H:MM:SS' if name in TIMES else 'degrees'}, but got {text!r}")
+    if abs(value) > LIMITS.get(name, math.inf):
+        raise ValueError(f"expected an {name} within ±{LIMITS[name]}, but got {value:g}")
     return value

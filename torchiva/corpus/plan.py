@@ -6,9 +6,13 @@ import os
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import soundfile
 
+from torchiva.corpus.cuts import Cuts, holds_cuts
+from torchiva.corpus.kaldi import KaldiFolder
+from torchiva.corpus.listing import Listing
 from torchiva.corpus.manifest import read_manifest
 from torchiva.extraction.jobs import Job
 from torchiva.io.audio import open_sound
@@ -19,32 +23,62 @@ AUDIO_SUFFIXES |= {".wave", ".bwf", ".aif", ".opus", ".oga", ".sph", ".m4a", ".a
 UNNAMED = Path("\0")  # the output of a job whose name is to mirror its input
 
 
-def plan_jobs(source: Path, out: Path, defaults: Job) -> tuple[list[Job], list[Path]]:
-    """A job for each recording under the folder `source` or row of the manifest `source`, and the files skipped."""
-    defaults, skipped = replace(defaults, output=UNNAMED), list[Path]()
-    if source.is_dir():
+class Plan(NamedTuple):
+    """The `jobs`, the files `skipped` and why, and the `listing` of a corpus that is to be written back."""
+
+    jobs: list[Job]
+    skipped: dict[Path, str]
+    listing: Listing | None
+
+
+def plan_jobs(source: Path, out: Path, defaults: Job, separate: bool = False) -> Plan:
+    """A job for each recording of a folder, row of a manifest, or utterance of a Kaldi or Lhotse corpus.
+
+    If they are to be `separate`d, each one's output is an RTTM file, in a folder that will hold its tracks too.
+    """
+    if out.resolve() == source.resolve():
+        raise ValueError("the output folder is the input folder: choose another")
+    defaults = replace(defaults, output=UNNAMED)
+    if listing := _read_listing(source, defaults):
+        jobs, root, skipped = listing.jobs, source, listing.skipped
+    elif source.is_dir():
         files = {path: _is_audio(path) for path in _files_under(source, out)}
         jobs, root = [replace(defaults, inputs=(path,)) for path, is_audio in files.items() if is_audio], source
-        skipped = [path for path, is_audio in files.items() if not is_audio]
+        skipped = {path: "not audio" for path, is_audio in files.items() if not is_audio}
     elif source.suffix.lower() in AUDIO_SUFFIXES:
         raise ValueError(f"expected a folder or a manifest, but {source} is one recording: use torchiva extract")
     else:
-        jobs, root = read_manifest(source, defaults), source.parent
+        jobs, root, skipped = read_manifest(source, defaults), source.parent, {}
     if not jobs:
         raise ValueError(f"found no recordings in {source}")
     if any(job.azimuth is not None and job.array is None for job in jobs):
         raise ValueError("an azimuth means nothing without the array: give --array too")
-    jobs = [replace(job, output=out / name) for job, name in zip(jobs, _output_names(jobs, root), strict=True)]
-    inputs = {path.resolve() for job in jobs for path in job.inputs}
+    names = _output_names(jobs, root)
+    if separate:
+        _require_whole_meetings(jobs)
+        names = [f"{stem}/{Path(stem).name}.rttm" for stem in (name.removesuffix(".wav") for name in names)]
+    jobs = [replace(job, output=out / name) for job, name in zip(jobs, names, strict=True)]
+    inputs = {path.resolve() for path in {path for job in jobs for path in job.inputs}}
     if clash := next((job.output for job in jobs if job.output.resolve() in inputs), None):
         raise ValueError(f"the output {clash} is one of the inputs: choose another output folder")
-    return jobs, skipped
+    return Plan(jobs, skipped, listing)
+
+
+def _read_listing(source: Path, defaults: Job) -> Listing | None:
+    folder = source.parent if source.name == "wav.scp" else source
+    if (folder / "wav.scp").is_file():
+        return KaldiFolder(folder, defaults)
+    return Cuts(source, defaults) if holds_cuts(source) else None
+
+
+def _require_whole_meetings(jobs: list[Job]) -> None:
+    if any(job.mark for job in jobs):
+        raise ValueError("this corpus marks who speaks when: leave out --separate, and each utterance is extracted")
+    if any(job.azimuth is not None or job.elevation is not None for job in jobs):
+        raise ValueError("--separate finds every talker, so it takes no azimuth or elevation")
 
 
 def _files_under(folder: Path, out: Path) -> list[Path]:
-    if out.resolve() == folder.resolve():
-        raise ValueError("the output folder is the input folder: choose another")
-
     def refuse(error: OSError) -> None:
         raise error
 

@@ -1,179 +1,145 @@
-"""One process's share of a corpus: batched, and with files read and written while the device works."""
+"""One process's share of a corpus. This thread computes, while others read, copy and write."""
 
 from __future__ import annotations
 
-import errno
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
-from itertools import groupby
-from typing import Any, NamedTuple, TypeVar
+from itertools import groupby, takewhile
+from typing import NamedTuple
 
+import torch
 from torch import Tensor
-from tqdm import tqdm
+from torch.utils._pytree import tree_map
 
-from torchiva.core.checks import check_size
 from torchiva.core.devices import is_out_of_memory
-from torchiva.corpus.ledger import Ledger, Stamp
-from torchiva.extraction.jobs import Job, JobRunner
+from torchiva.corpus.batches import Shared, plan_batches, stack
+from torchiva.corpus.meetings import marked_utterances, separate_meeting, write_utterance
+from torchiva.corpus.reading import one_ahead, read_ahead
+from torchiva.corpus.tasks import Tally, Task
+from torchiva.extraction.jobs import JobRunner
 from torchiva.extraction.outcome import Outcome, write_output
-from torchiva.extraction.pieces import Piece
-from torchiva.io.clip import Clip, find_clip
-from torchiva.io.files import describe_error
+from torchiva.extraction.pieces import Piece, Span, Voice
 
-CPU_BATCH, GPU_BATCH = 640_000, 40_000_000  # samples times channels: 10 s and about 10 minutes of 4 at 16 kHz
-FILE_THREADS = 4
-DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
-
-Value = TypeVar("Value")
+FILE_THREADS = 4  # for reading, and as many for writing
+HELD_SAMPLES = 4_000_000  # times channels, up to which a recording's pieces are all held, to be written meanwhile
 
 
-class Task(NamedTuple):
-    number: int
-    job: Job
-    clip: Clip
-    stamp: Stamp
+class Batch(NamedTuple):
+    """The `recordings` (mic, time) that `groups` are cut from, and their `stack` if it is on the device already."""
 
-    @property
-    def samples(self) -> int:
-        first, last = self.job.window(self.clip)
-        return last - first
-
-    @property
-    def kind(self) -> tuple:
-        """What the tasks of a batch share."""
-        return self.clip.sample_rate, id(self.job.array), self.job.elevation is None
-
-    @property
-    def work(self) -> tuple:
-        """Segments for which this is equal are cut from one extraction. The longest sort first."""
-        job = self.job
-        return self.kind, -self.samples, job.inputs, job.window(self.clip), job.azimuth, job.elevation or 0
-
-
-Shared = list[Task]  # of equal `work`
+    groups: list[Shared]
+    recordings: list[Tensor]
+    padded: Tensor | None = None
 
 
 class Worker:
-    """Each job ends with an outcome. A fault in its input or output fails that job alone."""
+    """Does tasks, and settles each in the `tally`."""
 
-    def __init__(
-        self, runner: JobRunner, ledger: Ledger, channels: Sequence[int] | None, settings: str, progress: tqdm
-    ) -> None:
-        self.runner, self.ledger, self.channels, self.settings, self.progress = (
-            runner,
-            ledger,
-            channels,
-            settings,
-            progress,
-        )
-        self.outcomes: dict[int, Outcome] = {}
-        self.disk_is_full, self.most_samples = False, float("inf")  # the second falls whenever memory runs out
+    def __init__(self, runner: JobRunner, tally: Tally) -> None:
+        self.runner, self.tally = runner, tally
+        self.most_samples = float("inf")  # in a batch; it falls whenever memory runs out
+        self.readers, self.copier = ThreadPoolExecutor(FILE_THREADS), ThreadPoolExecutor(1)
+        self.writers = ThreadPoolExecutor(FILE_THREADS)
+        self.writes: deque[Future[None]] = deque()
 
-    def process(self, jobs: dict[int, Job], batch_size: int | None) -> dict[int, Outcome]:
-        tasks = [task for number, job in jobs.items() if (task := self._attempt([number], self._inspect, number, job))]
-        short = [task for task in tasks if self.runner.is_one_piece(task.job, task.clip)]
-        budget = CPU_BATCH if self.runner.device.type == "cpu" else GPU_BATCH
-        with ThreadPoolExecutor(FILE_THREADS) as pool:
-            writes: deque[Future[None]] = deque()
-            for batch in self._read_ahead(_batches(short, budget, batch_size), pool):
-                if self.disk_is_full:
-                    break
-                while len(writes) > len(batch) + FILE_THREADS:
-                    writes.popleft().result()
-                for shared, piece in self._extract(batch):
-                    writes.extend(pool.submit(self._write, task, [piece]) for task in shared)
-            for write in writes:
-                write.result()
+    @torch.inference_mode()
+    def process(self, tasks: list[Task], batch_size: int | None, separate: bool, n_sources: int | None) -> None:
+        short, others = list[Task](), list[Task]()
         for task in tasks:
-            if task.number not in self.outcomes and not self.disk_is_full:
-                self._write(task, self._pieces(task))
-        for number in jobs.keys() - self.outcomes.keys():
-            self._settle(number, Outcome("failed", ["not tried, because the disk is full"]))
-        return self.outcomes
+            (short if self.runner.is_one_piece(task.job, task.clip) else others).append(task)
+        recordings = ([*group] for _, group in groupby(others, lambda task: id(task.clip)))
+        with self.readers, self.copier, self.writers:
+            for batch in one_ahead(self._load, self._while_room(plan_batches(short, self.runner.device, batch_size))):
+                self._extract(batch.result())
+            for group in one_ahead(self._open, self._while_room(recordings)):
+                with self.tally.attempt(task.number for task in group):
+                    self._one_recording(group, separate, n_sources)
+            for write in self.writes:
+                write.result()
+        self.tally.fail((task.number for task in tasks), "not tried, because the disk is full")
 
-    def _inspect(self, number: int, job: Job) -> Task | None:
-        clip = find_clip(job.inputs, job.array, self.channels)
-        check_size(len(clip.channels), clip.sample_rate)
-        stamp = Stamp.of(job, clip, self.settings)
-        if (outcome := self.ledger.finished(job, stamp)) is None:
-            return Task(number, job, clip, stamp)
-        self._settle(number, outcome)
-        return None
+    def _while_room(self, items: Iterable[list]) -> Iterator[list]:
+        return takewhile(lambda _: not self.tally.disk_is_full, items)
 
-    def _read_ahead(
-        self, batches: Iterable[list[Shared]], pool: ThreadPoolExecutor
-    ) -> Iterator[list[tuple[Shared, Tensor]]]:
-        """Each batch with its audio, while the next is being read. Files that cannot be read drop out."""
+    def _load(self, groups: list[Shared]) -> Future[Batch]:
+        """Start to read a batch, and then to copy it. Files that cannot be read drop out."""
+        reads = [self.readers.submit(tasks[0].clip.read, first, last) for tasks, first, last in groups]
 
-        def read(shared: Shared) -> Tensor | None:
-            job, clip = shared[0].job, shared[0].clip
-            return self._attempt([task.number for task in shared], clip.read, *job.window(clip))
+        def copy() -> Batch:
+            batch = Batch([], [])
+            for shared, read in zip(groups, reads, strict=True):
+                with self.tally.attempt(shared.numbers):
+                    batch.recordings.append(read.result())
+                    batch.groups.append(shared)
+            with _if_memory_allows():
+                return batch._replace(padded=stack(batch.recordings, self.runner.device)) if batch.groups else batch
+            return batch
 
-        reading: list[tuple[Shared, Future[Tensor | None]]] = []
-        for batch in [*batches, []]:
-            ready, reading = reading, [(shared, pool.submit(read, shared)) for shared in batch]
-            if found := [(shared, audio) for shared, future in ready if (audio := future.result()) is not None]:
-                yield found
+        return self.copier.submit(copy)
 
-    def _extract(self, batch: list[tuple[Shared, Tensor]]) -> list[tuple[Shared, Piece]]:
+    def _extract(self, batch: Batch) -> None:
         """As one batch if memory allows, and otherwise in halves."""
-        groups, recordings = zip(*batch, strict=True)
-        samples = len(batch) * groups[0][0].samples
-        if samples <= self.most_samples or len(batch) == 1:
-            try:
-                pieces = self.runner.in_batch([g[0].job for g in groups], [g[0].clip for g in groups], recordings)
-                return list(zip(groups, pieces, strict=True))
-            except (RuntimeError, MemoryError) as error:
-                if not is_out_of_memory(error):
-                    raise
-            if len(batch) == 1:
-                for task in groups[0]:
-                    self._settle(task.number, Outcome("failed", [f"not enough memory on {self.runner.device}"]))
-                return []
-            self.most_samples = samples / 2
-        return self._extract(batch[: len(batch) // 2]) + self._extract(batch[len(batch) // 2 :])
+        groups, recordings, padded = batch
+        if not groups:
+            return
+        sizes, rate = [recording.shape[1] for recording in recordings], groups[0].tasks[0].clip.sample_rate
+        if len(sizes) * sizes[0] <= self.most_samples or len(groups) == 1:
+            with _if_memory_allows():
+                padded = stack(recordings, self.runner.device) if padded is None else padded
+                voices = self.runner.in_batch([shared.tasks[0].job for shared in groups], rate, padded, sizes)
+                return self._in_background(partial(self._write_batch, batch._replace(padded=None), voices))
+            if len(groups) == 1:
+                return self.tally.fail(groups[0].numbers, f"not enough memory on {self.runner.device}")
+            self.most_samples = len(sizes) * sizes[0] / 2
+        for half in (slice(len(groups) // 2), slice(len(groups) // 2, None)):
+            self._extract(Batch(groups[half], recordings[half]))
 
-    def _pieces(self, task: Task) -> Iterator[Piece]:
-        yield from self.runner.in_pieces(task.job, task.clip, self.runner.aim(task.job, task.clip))
+    def _write_batch(self, batch: Batch, voices: Voice) -> None:
+        voices = tree_map(Tensor.cpu, voices)
+        for index, (tasks, first, last) in enumerate(batch.groups):
+            piece = Piece(Span(first, first, last, last, 0, None), batch.recordings[index], voices.item(index))
+            for task in tasks:
+                self._write(task, partial(write_output, task.job, task.clip, [piece]))
 
-    def _write(self, task: Task, pieces: Iterable[Piece]) -> None:
-        def write() -> None:
-            outcome = write_output(
-                task.job, task.clip, pieces, task.stamp.comment, partial(self.ledger.record, task.stamp)
-            )
-            self._settle(task.number, outcome)
+    def _open(self, tasks: list[Task]) -> list[Task]:
+        """Start to read the recording that they share."""
+        job, clip = tasks[0].job, tasks[0].clip
+        clip = read_ahead(clip, self.readers, self.runner.device, 0 if tasks[0].marks else job.window(clip)[0])
+        return [task._replace(clip=clip) for task in tasks]
 
-        self._attempt([task.number], write)
+    def _one_recording(self, tasks: list[Task], separate: bool, n_sources: int | None) -> None:
+        task = tasks[0]
+        job, clip = task.job, task.clip
+        if separate:
+            self._write(task, partial(separate_meeting, self.runner, job, clip, n_sources))
+        elif task.marks:
+            for each, utterance in marked_utterances(self.runner, tasks, self.tally):
+                self._in_background(partial(self._write, each, partial(write_utterance, each.job, clip, utterance)))
+        else:
+            pieces, (first, last) = self.runner.in_pieces(job, clip, self.runner.aim(job, clip)), job.window(clip)
+            if (last - first) * len(clip.channels) <= HELD_SAMPLES:
+                self._in_background(partial(self._write, task, partial(write_output, job, clip, [*pieces])))
+            else:
+                self._write(task, partial(write_output, job, clip, pieces))
 
-    def _attempt(self, numbers: list[int], step: Callable[..., Value], *args: Any) -> Value | None:
-        try:
-            return step(*args)
-        except (ValueError, OSError, MemoryError, RuntimeError) as error:
-            if isinstance(error, RuntimeError) and not is_out_of_memory(error):
-                raise
-            self.disk_is_full |= getattr(error, "errno", None) in DISK_FULL
-            for number in numbers:
-                self._settle(number, Outcome("failed", [describe_error(error)]))
-            return None
+    def _write(self, task: Task, write: Callable[[str, Callable[[Outcome], None]], Outcome]) -> None:
+        """`write` takes the output's comment, and a function that records its outcome."""
+        with self.tally.attempt([task.number]):
+            self.tally.settle(task.number, write(task.stamp.comment, partial(self.tally.ledger.record, task.stamp)))
 
-    def _settle(self, number: int, outcome: Outcome) -> None:
-        self.outcomes[number] = outcome
-        self.progress.update()
+    def _in_background(self, write: Callable[[], None]) -> None:
+        while len(self.writes) >= FILE_THREADS:
+            self.writes.popleft().result()
+        self.writes.append(self.writers.submit(write))
 
 
-def _batches(tasks: list[Task], budget: int, batch_size: int | None) -> Iterator[list[Shared]]:
-    """Runs of one kind and like length, longest first, so that a lack of memory shows at once."""
-    batch: list[Shared] = []
-    for _, group in groupby(sorted(tasks, key=lambda task: task.work), lambda task: task.work):
-        shared = list(group)
-        if batch:
-            longest = batch[0][0]
-            room = batch_size or budget // (longest.samples * len(longest.clip.channels))
-            if len(batch) >= room or shared[0].kind != longest.kind:
-                yield batch
-                batch = []
-        batch.append(shared)
-    if batch:
-        yield batch
+@contextmanager
+def _if_memory_allows() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise

@@ -10,23 +10,29 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
-from torch.utils._pytree import tree_map
 
 from torchiva.core.devices import choose_device
 from torchiva.core.spans import Audio
 from torchiva.extraction.changes import WHOLE_SECONDS, longest_piece
 from torchiva.extraction.dereverberation import dereverberate
 from torchiva.extraction.extractor import Extractor
-from torchiva.extraction.pieces import Piece, Span, absence_gain, extract_pieces
+from torchiva.extraction.pieces import Piece, Voice, absence_gain, extract_pieces
 from torchiva.geometry.array import MicArray
 from torchiva.geometry.estimation import GeometryError, estimate_positions
 from torchiva.geometry.steering import angles_of
-from torchiva.io.clip import Clip
+from torchiva.io.clip import Clip, find_clip
 from torchiva.localization.localizer import Localizer
 from torchiva.weights import frozen_network, load_network
 
 CONTEXT_SECONDS = 6  # at least this much is read around a segment, up to a multiple of it, so that segments share it
+
+
+class Mark(NamedTuple):
+    """Who speaks, and from when to when in seconds. An `end` of None is that of the recording."""
+
+    speaker: str
+    start: float
+    end: float | None
 
 
 @dataclass(frozen=True)
@@ -34,11 +40,13 @@ class Job:
     """One talker to extract. `inputs` hold the channels of one recording. Angles are in degrees, and times in seconds.
 
     Attributes:
-        azimuth: None for the clearest talker.
+        azimuth: None for the speaker of the `mark`, or else the clearest talker.
         elevation: None to search for it.
         array: None to estimate it.
         columns: A manifest's other cells, which go into the report.
         is_length: Whether `end` is only a manifest's duration, which may be the file's length, rounded.
+        channels: Those of the `inputs` (from 0) that make up the recording, if not all.
+        is_16_bit: Whether a WAV is to be written so, for programs that read no other.
     """
 
     inputs: tuple[Path, ...]
@@ -50,6 +58,19 @@ class Job:
     array: MicArray | None = None
     columns: dict[str, str] = field(default_factory=dict)
     is_length: bool = False
+    channels: tuple[int, ...] | None = None
+    mark: Mark | None = None
+    is_16_bit: bool = False
+
+    def clip(self, microphones: Sequence[int] | None) -> Clip:
+        """`microphones` count from 0 among the recording's channels, and override the array's own map."""
+        if self.channels is None:
+            return find_clip(self.inputs, self.array, microphones)
+        count = len(self.channels)
+        among = microphones or (self.array.channels_in(count) if self.array else range(count))
+        if not among or max(among) >= count:
+            raise ValueError(f"its cut holds {count} of the channels of {self.inputs[0]}, which do not fit the array")
+        return find_clip(self.inputs, self.array, [self.channels[index] for index in among])
 
     def segment(self, clip: Clip) -> tuple[int, int]:
         """The samples that are wanted."""
@@ -110,17 +131,22 @@ class JobRunner:
         return is_short and not self.follow and job.array is not None and job.azimuth is not None
 
     @torch.inference_mode()
+    def array(self, job: Job, clip: Clip) -> MicArray:
+        """The job's own, or else one estimated from the recording."""
+        try:
+            return job.array or MicArray(estimate_positions(clip.audio(self.device), clip.sample_rate).positions)
+        except GeometryError as error:
+            raise ValueError(f"{clip.recording.name}: {error}: give --array") from error
+
+    def localizer(self, array: MicArray, sample_rate: int) -> Localizer:
+        return Localizer(array.microphones_only(), sample_rate, frozen_network(self.device))
+
+    @torch.inference_mode()
     def aim(self, job: Job, clip: Clip) -> Aim:
-        array, audio = job.array, clip.audio(self.device)
-        if array is None:
-            try:
-                array = MicArray(estimate_positions(audio, clip.sample_rate).positions)
-            except GeometryError as error:
-                raise ValueError(f"{clip.recording.name}: {error}: give --array") from error
+        array, audio = self.array(job, clip), clip.audio(self.device)
         if job.azimuth is not None:
             return Aim(array, job.azimuth, job.elevation, self.follow)
-        localizer = Localizer(array.microphones_only(), clip.sample_rate, frozen_network(self.device))
-        (talker,) = localizer.talkers(audio.part(*job.segment(clip)), 1)
+        (talker,) = self.localizer(array, clip.sample_rate).talkers(audio.part(*job.segment(clip)), 1)
         azimuth, elevation = map(float, angles_of(talker.path[0]))
         return Aim(array, azimuth, elevation if job.elevation is None else job.elevation, self.follow or talker.walks)
 
@@ -137,22 +163,15 @@ class JobRunner:
         yield from extract_pieces(extractor.voice, audio, (s for s in spans if s.start < stop and s.stop > start))
 
     @torch.inference_mode()
-    def in_batch(self, jobs: Sequence[Job], clips: Sequence[Clip], recordings: Sequence[Tensor]) -> list[Piece]:
-        """The jobs' windows (mic, time), of one array and rate but any lengths. All or none must give an elevation."""
-        array, rate, sizes = jobs[0].array, clips[0].sample_rate, [recording.shape[1] for recording in recordings]
+    def in_batch(self, jobs: Sequence[Job], rate: int, padded: Tensor, sizes: Sequence[int]) -> Voice:
+        """The jobs' windows (batch, mic, time), of one array but any `sizes`. All or none must give an elevation."""
+        array = jobs[0].array
         assert array is not None
         lengths = torch.tensor(sizes, device=self.device) if len(set(sizes)) > 1 else None
-        padded = pad_sequence([recording.T for recording in recordings], batch_first=True).mT.contiguous()
         azimuth = torch.tensor([job.azimuth for job in jobs])
         elevation = None if jobs[0].elevation is None else torch.tensor([job.elevation for job in jobs])
-        prepared = self._prepared(padded.to(self.device), rate, lengths)
-        voices = self.extractor(array, rate).voice(prepared, azimuth, elevation, lengths)
-        voices = tree_map(Tensor.cpu, voices._replace(speech=voices.speech * absence_gain(voices.presence)[:, None]))
-        spans = (Span(first, first, last, last, 0, None) for first, last in map(Job.window, jobs, clips))
-        return [
-            Piece(span, recording, voices.item(index))
-            for index, (span, recording) in enumerate(zip(spans, recordings, strict=True))
-        ]
+        voices = self.extractor(array, rate).voice(self._prepared(padded, rate, lengths), azimuth, elevation, lengths)
+        return voices._replace(speech=voices.speech * absence_gain(voices.presence)[:, None])
 
     def _prepared(self, waveform: Tensor, sample_rate: int, lengths: Tensor | None = None) -> Tensor:
         return dereverberate(waveform, sample_rate, lengths) if self.needs_wpe else waveform

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from torchiva.core.spans import cross_fade, joined, runs
 from torchiva.extraction.jobs import Job
 from torchiva.extraction.pieces import PRESENT, Piece
 from torchiva.io.clip import Clip
+from torchiva.io.rttm import Turns
 from torchiva.io.writing import writing
 
 TURNED_DOWN = 10 ** (-18 / 10)  # of the reference microphone's power, in each second
@@ -27,6 +28,7 @@ class Outcome:
         presence: That of the clearest piece, as are `azimuth` and `elevation`. Those are None with no known array.
         peak: Of the output, where 1 is full scale.
         turned_down: The stretches, in seconds of the recording, in which the output is far below the microphone.
+        turns: For a meeting that was separated, each talker's, in seconds.
     """
 
     status: str
@@ -36,6 +38,7 @@ class Outcome:
     peak: float | None = None
     elevation: float | None = None
     turned_down: list[tuple[float, float]] = field(default_factory=list)
+    turns: dict[str, Turns] = field(default_factory=dict)
 
 
 def write_output(
@@ -62,7 +65,7 @@ def write_output(
             )
             yield first - start, speech
 
-    with writing(job.output, rate, stop - start, comment) as writer:
+    with writing(job.output, rate, stop - start, comment, job.is_16_bit) as writer:
         for samples in cross_fade(parts(), stop - start, torch.empty(0)):
             writer.write(samples)
         report.require_direction()
@@ -82,8 +85,23 @@ def _judge(
         reasons.append(f"nobody seems to speak{where}, so the output is turned down")
     elif any(b - a >= DOUBTFUL_SECONDS for a, b in down):
         reasons.append(describe_turned_down(down))
-    angles = (azimuth, elevation) if job.array else (None, None)
-    return Outcome("doubtful" if reasons else "ok", reasons, presence, angles[0], peak, angles[1], down)
+    return replace(written(job, reasons, peak, presence, azimuth, elevation), turned_down=down)
+
+
+def written(
+    job: Job,
+    reasons: list[str],
+    peak: float,
+    presence: float | None = None,
+    azimuth: float | None = None,
+    elevation: float | None = None,
+) -> Outcome:
+    """The outcome of a job whose output was written. Any of `reasons` casts doubt on it."""
+    if job.is_16_bit and peak > 1:
+        reasons = [*reasons, f"it reaches {peak:.2f} of full scale, and is clipped to fit 16 bits"]
+    if job.array is None:
+        azimuth = elevation = None
+    return Outcome("doubtful" if reasons else "ok", reasons, presence, azimuth, peak, elevation)
 
 
 def describe_turned_down(spans: list[tuple[float, float]]) -> str:

@@ -1,14 +1,32 @@
-"""Writing a file so that it appears whole or not at all, and putting file errors into words."""
+"""Naming files, writing them so that they appear whole or not at all, and putting their errors into words."""
 
 from __future__ import annotations
 
 import os
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 _SCRATCH = re.compile(r"\.(.+)\.\d+\.part", re.DOTALL)
+
+
+def unique_names(names: Iterable[str]) -> Iterator[str]:
+    """Repeats are numbered, whatever their letter case."""
+    seen: Counter[str] = Counter()
+    for name in names:
+        seen[name.casefold()] += 1
+        yield name if seen[name.casefold()] == 1 else f"{name}({seen[name.casefold()]})"
+
+
+def file_names(names: Iterable[str]) -> Iterator[str]:
+    """Any text, as different names that stay inside one folder.
+
+    >>> list(file_names(["../Ann", "bo", "Bo"]))
+    ['.._Ann', 'bo', 'Bo(2)']
+    """
+    return unique_names(re.sub(r"[^\w.-]", "_", name) for name in names)
 
 
 @contextmanager

@@ -25,7 +25,7 @@ class Writer:
         self.peak = max(self.peak, float(samples.abs().max()) if len(samples) else 0)
         if not samples.isfinite().all():
             raise ValueError(f"the output for {self._path} is not finite")
-        if self.peak > 1 and self._file.subtype != "FLOAT":
+        if self.peak > 1 and self._file.format == "FLAC":
             raise ValueError(
                 f"{self._path} would clip, as the output reaches {self.peak:.2f} of full scale: write a .wav"
             )
@@ -33,9 +33,13 @@ class Writer:
 
 
 @contextmanager
-def writing(path: Path, sample_rate: int, frames: int, comment: str = "") -> Iterator[Writer]:
-    """Write `frames` samples as 32-bit float WAV, which cannot clip, or as 24-bit FLAC."""
-    formats = {".wav": ("WAV" if frames < LONGEST_WAV else "RF64", "FLOAT"), ".flac": ("FLAC", "PCM_24")}
+def writing(path: Path, sample_rate: int, frames: int, comment: str = "", is_16_bit: bool = False) -> Iterator[Writer]:
+    """Write `frames` samples as 32-bit float WAV, which cannot clip, or as 24-bit FLAC.
+
+    A WAV that `is_16_bit` is clipped at full scale, which the caller can tell from the writer's `peak`.
+    """
+    wav = "WAV" if frames < LONGEST_WAV else "RF64", "PCM_16" if is_16_bit else "FLOAT"
+    formats = {".wav": wav, ".flac": ("FLAC", "PCM_24")}
     if path.suffix.lower() not in formats:
         raise ValueError(f"the output must be a .wav or .flac file, but got {path}")
     container, subtype = formats[path.suffix.lower()]
@@ -54,9 +58,11 @@ def writing(path: Path, sample_rate: int, frames: int, comment: str = "") -> Ite
             raise OSError(errno.ENOSPC, "could not write the whole file: is the disk full?", str(path))
 
 
-def write_audio(path: Path, parts: Iterable[Tensor], sample_rate: int, frames: int) -> float:
+def write_audio(
+    path: Path, parts: Iterable[Tensor], sample_rate: int, frames: int, comment: str = "", is_16_bit: bool = False
+) -> float:
     """Write consecutive `parts` (time,), and return their peak."""
-    with writing(path, sample_rate, frames) as writer:
+    with writing(path, sample_rate, frames, comment, is_16_bit) as writer:
         for part in parts:
             writer.write(part)
     return writer.peak
