@@ -1,6 +1,8 @@
 """`torchiva batch` on Kaldi data folders, Lhotse cuts and whole meetings."""
 
 import csv
+import errno
+import itertools
 import json
 import threading
 import wave
@@ -19,11 +21,12 @@ from torchiva import Extractor, Localizer, extract_corpus
 from torchiva.corpus import reading, worker
 from torchiva.corpus.meetings import cut_out
 from torchiva.corpus.plan import plan_jobs
-from torchiva.extraction.jobs import Job, Mark
+from torchiva.extraction.jobs import Job, JobRunner, Mark
 from torchiva.io.audio import Recording, read_audio
 from torchiva.io.clip import find_clip
 from torchiva.localization.talkers import Talker
 from torchiva.metrics import si_sdr
+from torchiva.primitives import unfused
 from torchiva.separation.selection import by_marks
 
 lhotse = pytest.importorskip("lhotse")
@@ -45,6 +48,13 @@ def images():
 @pytest.fixture(autouse=True)
 def here(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def same_rounding():
+    """As in `torchiva separate` on a short file."""
+    with torch.inference_mode(), unfused():
+        yield
 
 
 def kaldi(**tables):
@@ -157,6 +167,7 @@ def test_kaldi_tables_as_people_save_them():
         ({"segments": "u a 0 1 0\n"}, "its start and its end"),
         ({"segments": "u a 2 1\n"}, "start < end"),
         ({"utt2spk": "b s\n"}, "no speaker for the utterance a"),
+        ({"reco2array": "\n"}, "reco2array: it is empty"),
         ({"utt2azimuth": "a 400\n"}, "360"),
         ({"reco2array": "b ambix\n"}, r"reco2array: line 1 \(b\)"),
     ],
@@ -179,7 +190,7 @@ def test_another_corpus_tables_are_left_alone(scene):
     assert not Path("out/text").exists()
 
 
-def test_lhotse_cuts_come_back_as_cuts(images):
+def test_lhotse_cuts_come_back_as_cuts(images, same_rounding):
     cut = meeting_cut(images)
     cut.supervisions[1].alignment = {"word": [lhotse.supervision.AlignmentItem("so", 2.25, 0.5)]}
     assert run("batch", cuts(cut), "-o", "out") == 0
@@ -198,7 +209,7 @@ def test_lhotse_cuts_come_back_as_cuts(images):
     microphones = [f"mic{number}.wav" for number in range(4)]
     assert run("separate", *microphones, "-o", "apart", "--array", BOARD_SPEC, "--rttm", "marks.rttm") == 0
     track = read_audio(Path("apart/mic0_Bo.wav"))[0]
-    assert error(torch.from_numpy(result[1].load_audio()), track[:, 2 * RATE : 5 * RATE]) < 1e-4
+    assert error(torch.from_numpy(result[1].load_audio()), track[:, 2 * RATE : 5 * RATE]) < 1e-6
 
 
 def test_each_supervision_is_one_utterance_however_the_cuts_lie(images):
@@ -245,7 +256,9 @@ def test_a_cut_picks_channels_of_its_file():
         (lambda cut: cut.update(type="MixedCut"), "no recording of its own"),
         (lambda cut: cut.update(channel=[7, 8]), "has the channels"),
         (lambda cut: cut.pop("type"), "not a cut"),
-        (lambda cut: cut.pop("start"), "not a whole Lhotse cut"),
+        (lambda cut: cut.pop("id"), "not a whole Lhotse cut"),
+        (lambda cut: cut["supervisions"][1].update(start=float("inf")), "the start of Bo-1.*inf"),
+        (lambda cut: cut.update(duration="8"), "the duration of all.*'8'"),
     ],
 )
 def test_doubtful_cuts_are_refused(images, change, message):
@@ -256,7 +269,7 @@ def test_doubtful_cuts_are_refused(images, change, message):
     assert not Path("ran").exists()
 
 
-def test_whole_meetings_are_separated_as_by_separate(images):
+def test_whole_meetings_are_separated_as_by_separate(images, same_rounding):
     source, options = write(Path("in/talk.wav"), images.sum(0)), ("--array", BOARD_SPEC)
     assert (
         run("separate", source, "-o", "apart", *options) == run("batch", "in", "-o", "out", "--separate", *options) == 0
@@ -264,7 +277,7 @@ def test_whole_meetings_are_separated_as_by_separate(images):
     assert {path.name for path in Path("out/talk").iterdir()} == {path.name for path in Path("apart").iterdir()}
     assert Path("out/talk/talk.rttm").read_text() == Path("apart/talk.rttm").read_text()
     assert len(before := files()) == 2
-    assert max(error(read_audio(path)[0], read_audio(Path("apart", path.name))[0]) for path in before) < 1e-3
+    assert max(error(read_audio(path)[0], read_audio(Path("apart", path.name))[0]) for path in before) < 1e-6
     assert run("batch", "in", "-o", "out", "--separate", *options) == 0 and files() == before
     assert run("batch", "in", "-o", "out", "--separate", "--sources", 1, *options) == 0 and len(files()) == 1
 
@@ -322,6 +335,30 @@ def test_speakers_with_the_same_marks_are_doubted(scene):
 def test_utterances_are_cut_from_any_parts(size, layout):
     track, spans = torch.arange(100), sorted((start, start + length) for start, length in layout)
     assert [part.tolist() for part in cut_out(track.split(size), spans)] == [list(range(*span)) for span in spans]
+
+
+@pytest.mark.parametrize("failure", [ValueError("bad audio"), KeyboardInterrupt()])
+def test_a_file_whose_later_piece_fails_is_not_written(scene, monkeypatch, failure):
+    in_pieces = JobRunner.in_pieces
+
+    def broken(*args):
+        yield from in_pieces(*args)
+        raise failure
+
+    monkeypatch.setattr(JobRunner, "in_pieces", broken)
+    write(Path("in/a.wav"), scene.mixture[:, :8000])
+    assert run("batch", "in", "-o", "out", "--array", LINE_SPEC) == (1 if isinstance(failure, ValueError) else 130)
+    assert not list(Path("out").glob("*.wav*"))
+
+
+def test_a_write_that_fails_stops_its_pieces(scene, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "the disk is full")
+
+    monkeypatch.setattr(JobRunner, "in_pieces", lambda *_: itertools.count())
+    monkeypatch.setattr(worker, "write_output", full)
+    write(Path("in/a.wav"), scene.mixture[:, :8000])
+    assert extract_corpus("in", "out", LINE)[0][1].reasons == ["the disk is full"]
 
 
 def test_reading_ahead_gives_the_same_samples(monkeypatch, device):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gzip
 import json
+import math
 import re
 import zlib
 from collections import Counter
@@ -11,6 +12,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache, partial
 from importlib.util import find_spec
+from itertools import product
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
@@ -31,6 +33,8 @@ ROUNDING = 1e-3  # seconds by which a supervision may stick out of its cut
 
 def holds_cuts(path: Path) -> bool:
     """Whether this is one of Lhotse's manifests, and not one with paths."""
+    if not path.is_file():
+        return False
     if path.suffix.lower() not in (".jsonl", ".json", ".ndjson"):
         return path.suffix == ".gz"
     with path.open("rb") as file:
@@ -88,6 +92,9 @@ def _parse(line: str) -> DataCut:
         raise ValueError("this is not a cut: make cuts of recordings and supervisions with CutSet.from_manifests")
     if fields["type"] not in ("MultiCut", "MonoCut") or "recording" not in fields:
         raise ValueError(f"the {fields['type']} {fields['id']} has no recording of its own: save its audio first")
+    for each, name in product([fields, *fields.get("supervisions", ())], ("start", "duration")):
+        if not isinstance(each.get(name), int | float) or not math.isfinite(each[name]):
+            raise ValueError(f"expected the {name} of {each['id']} as a number of seconds, but got {each.get(name)!r}")
     (cut,) = CutSet.from_dicts([fields])
     for source in cut.recording.sources:
         if source.type != "file":

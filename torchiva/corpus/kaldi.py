@@ -104,6 +104,8 @@ class KaldiFolder:
                 if keys is not None and key not in keys:
                     raise ValueError("the corpus has nothing of this name")
                 table[key] = parse("".join(value).strip())
+            if path.exists() and not table:
+                raise ValueError("it is empty: fill it, or remove it")
         except ValueError as error:
             raise ValueError(f"{path}: {place}{error}") from error
         return table

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import partial
 from itertools import groupby, takewhile
 from typing import NamedTuple
@@ -18,17 +18,17 @@ from torchiva.core.devices import is_out_of_memory
 from torchiva.corpus.batches import Shared, plan_batches, stack
 from torchiva.corpus.meetings import marked_utterances, separate_meeting, write_utterance
 from torchiva.corpus.reading import one_ahead, read_ahead
+from torchiva.corpus.relay import Relay
 from torchiva.corpus.tasks import Tally, Task
 from torchiva.extraction.jobs import JobRunner
 from torchiva.extraction.outcome import Outcome, write_output
 from torchiva.extraction.pieces import Piece, Span, Voice
 
 FILE_THREADS = 4  # for reading, and as many for writing
-HELD_SAMPLES = 4_000_000  # times channels, up to which a recording's pieces are all held, to be written meanwhile
 
 
 class Batch(NamedTuple):
-    """The `recordings` (mic, time) that `groups` are cut from, and their `stack` if it is on the device already."""
+    """The `recordings` (mic, time) that `groups` are cut from, and `padded`, their stack on the device, if any."""
 
     groups: list[Shared]
     recordings: list[Tensor]
@@ -119,11 +119,16 @@ class Worker:
             for each, utterance in marked_utterances(self.runner, tasks, self.tally):
                 self._in_background(partial(self._write, each, partial(write_utterance, each.job, clip, utterance)))
         else:
-            pieces, (first, last) = self.runner.in_pieces(job, clip, self.runner.aim(job, clip)), job.window(clip)
-            if (last - first) * len(clip.channels) <= HELD_SAMPLES:
-                self._in_background(partial(self._write, task, partial(write_output, job, clip, [*pieces])))
-            else:
-                self._write(task, partial(write_output, job, clip, pieces))
+            self._write_as_they_come(task, self.runner.in_pieces(job, clip, self.runner.aim(job, clip)))
+
+    def _write_as_they_come(self, task: Task, pieces: Iterable[Piece]) -> None:
+        relay = Relay[Piece]()
+
+        def write() -> None:
+            with closing(relay):
+                self._write(task, partial(write_output, task.job, task.clip, relay))
+
+        relay.send(pieces, partial(self._in_background, write))
 
     def _write(self, task: Task, write: Callable[[str, Callable[[Outcome], None]], Outcome]) -> None:
         """`write` takes the output's comment, and a function that records its outcome."""
