@@ -9,10 +9,15 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import LINE, RATE, error
+from support import BOARD, LINE, RATE, error
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchiva import CIVA, FIVE, NMF, SIVA, WPE, AuxIVA, AuxIVE, Extractor, MicArray, Online
+from torchiva.core.branches import when, without_looking
+from torchiva.core.replacement import replacing
+from torchiva.primitives import unfused
+from torchiva.streaming.flat import FlatStep
 
 X, PILOT, STEERING = (2, 4, 17, 40), (2, 1, 1, 40), (17, 4)
 CALLS = {
@@ -71,6 +76,69 @@ def test_a_cuda_graph_replays_the_call(name):
         output = first(module(**inputs))
     graph.replay()
     assert error(output, expected) < 1e-3
+
+
+class HostTraffic(TorchDispatchMode):
+    """Notes the operators that would read a GPU's values on the host, or copy the host's to it."""
+
+    MOVING = ("lift_fresh", "_linalg_check_errors", "index_put", "index_put_")
+
+    def __init__(self):
+        super().__init__()
+        self.count, self.found = 0, []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        name, self.count = op.overloadpacket.__name__, self.count + 1
+        is_shaped_by_values = torch.Tag.dynamic_output_shape in op.tags
+        if name == "index":
+            is_shaped_by_values = any(index is not None and index.dtype == torch.bool for index in args[1])
+        if is_shaped_by_values or torch.Tag.data_dependent_output in op.tags or name in self.MOVING:
+            self.found.append(name)
+        return op(*args, **(kwargs or {}))
+
+
+def flat_step(follow, device):
+    step = FlatStep(Extractor(BOARD).to(device).stream(0, follow=follow), 1536)
+    inputs = torch.randn(2, 4, 1536), torch.tensor([[60, torch.nan], [170, 15]]), torch.zeros(2, step.state_size)
+    return step, [tensor.to(device) for tensor in inputs]
+
+
+@pytest.mark.parametrize("follow", [False, True])
+def test_a_stream_step_moves_nothing_to_or_from_the_host(follow, monkeypatch):
+    """On real values, with the forms and branches that a GPU takes. A CPU looks at flags, and that is seen."""
+    step, inputs = flat_step(follow, "cpu")
+    monkeypatch.setattr(torch.Tensor, "tolist", lambda tensor: [each.item() for each in tensor])  # so that it shows
+    monkeypatch.setattr(torch.Tensor, "numpy", None)
+    with unfused():
+        step(*inputs)
+        with HostTraffic() as looking:
+            step(*inputs)
+        with replacing({when: without_looking}):
+            step(*inputs)
+            with HostTraffic() as traffic:
+                step(*inputs)
+    assert traffic.found == [] and traffic.count > 1000 and looking.found
+
+
+def test_a_stream_step_makes_no_tensor_on_the_host():
+    piece, direction = torch.empty(2, 4, 1536, device="meta"), torch.empty(2, 3, device="meta")
+    step = Extractor(BOARD).to("meta").stream(0, follow=True).step_for(piece)
+    state = step(piece, direction, step.start(2), True)[1]
+    with NoHostData():
+        assert step(piece, direction, state, True)[0].is_meta
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@torch.no_grad()
+def test_a_cuda_graph_replays_a_stream_step():
+    (step, (samples, direction, state)), graph = flat_step(True, "cuda"), torch.cuda.CUDAGraph()
+    expected = step(samples, direction, step(samples, direction, state).next_state).speech
+    with torch.cuda.graph(graph):
+        outputs = step(samples, direction, state)
+        state.copy_(outputs.next_state)
+    graph.replay()
+    graph.replay()
+    assert error(outputs.speech, expected) < 1e-3
 
 
 @pytest.mark.parametrize("name", ["AuxIVE", "online SIVA", "Extractor"])

@@ -19,7 +19,7 @@ LAYERS = [
     "bss beamforming pilots",
     "networks weights",
     "localization extraction streaming",
-    "separation",
+    "separation exporting",
     "corpus simulation training plots",
     "cli __main__ __init__",
 ]
@@ -58,6 +58,7 @@ def test_imports_follow_the_layers():
         owner, reached = module.split(".")[1], reach(module)
         assert all(ROW[folder] <= ROW[owner] for folder in folders(reached)), module
         assert "pytorch_lightning" not in reached or owner == "training", module
+        assert "onnx" not in reached or owner == "exporting" or module == "torchiva.cli.export", module
         assert "pyroomacoustics" not in reached or owner in ("simulation", "training"), module
 
 
@@ -79,7 +80,7 @@ def test_few_modules_lie_loose():
 
 
 def test_importing_is_light_and_silent():
-    heavy = {"pytorch_lightning", "pyroomacoustics", "numba"}
+    heavy = {"pytorch_lightning", "pyroomacoustics", "numba", "onnx", "sounddevice"}
     script = (
         "import sys, torchiva.geometry.steering; assert 'torchiva.io.array_files' not in sys.modules; "
         f"from torchiva import *; assert not {heavy} & set(sys.modules)"

@@ -1,19 +1,20 @@
 """The stream's cost, its latency against its gain, and how it follows a scene that changes."""
 
-import time
+import sys
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from recipes.common import RATE, gain, keep, machine, panels, report, speech_parser, table, talkers
+from recipes.common import RATE, gain, keep, panels, report, speech_parser, table, talkers
+from recipes.streaming.cost import capacity, endurance
 from torchiva import Extractor, MicArray
-from torchiva.metrics import ratio_db, si_sdr
+from torchiva.metrics import ratio_db
 from torchiva.simulation import Room
 from torchiva.simulation.scenes import convolve
 
 ARRAY, ROOM = MicArray.circular(4, 0.05), Room((6.5, 5.5, 3), 0.3, (3.1, 2.6, 1.2))
-SECONDS, CHANGE, PAIRS, WINDOW, CHUNK = 12, 4, 12, RATE // 2, 256
+SECONDS, CHANGE, PAIRS, WINDOW = 12, 4, 12, RATE // 2
 
 
 def heard(voices: torch.Tensor, azimuths: list[float]) -> torch.Tensor:
@@ -78,37 +79,17 @@ def changes(speech: Path) -> list[str]:
     ]
 
 
-def resident_megabytes() -> float:
-    return int(Path("/proc/self/statm").read_text().split()[1]) * 4096 / 2**20
-
-
-def endurance(speech: Path) -> list[str]:
+def cost(speech: Path, python: str) -> list[str]:
     voices = talkers(speech, 2, SECONDS, np.random.default_rng(1))
     target = heard(voices[:1], [60])[0]
-    chunks = with_noise(target + heard(voices[1:], [130])[0]).split(CHUNK, -1)
-    stream, rows = Extractor(ARRAY).stream(60), []
-    for minute in range(1, 61):
-        times, parts = [], []
-        for chunk in chunks * (60 // SECONDS):
-            start = time.perf_counter()
-            parts.append(stream.push(0 * chunk if 30 < minute <= 35 else chunk))
-            times.append(time.perf_counter() - start)
-        if minute in (2, 30, 36, 60):
-            quality = si_sdr(torch.cat(parts)[stream.latency :][: target.shape[1]], target[0])
-            timing = f"{sum(times) / 60:.1%}", f"{1000 * np.percentile(times, 99):.1f}"
-            rows.append([minute, *timing, f"{resident_megabytes():.0f}", f"{quality:.1f}"])
-    header = [
-        "Minute",
-        "Share of one core",
-        "99th-percentile `push` (ms)",
-        "Memory (MB)",
-        f"SI-SDR, first {SECONDS} s (dB)",
-    ]
-    return ["## An hour in chunks of 16 ms", f"On {machine()}. Minutes 31 to 35 are zeros.", table(header, rows)]
+    mixture = with_noise(target + heard(voices[1:], [130])[0])
+    return [*endurance(ARRAY, mixture, target[0], python), *capacity(ARRAY, mixture)]
 
 
 if __name__ == "__main__":
-    speech = speech_parser(__doc__).parse_args().speech
+    parser = speech_parser(__doc__)
+    parser.add_argument("--python", default=sys.executable, help="runs the exported file; it needs no torch")
+    args = parser.parse_args()
     torch.manual_seed(0)
     torch.set_num_threads(1)
     report(
@@ -117,6 +98,6 @@ if __name__ == "__main__":
         f"`python -m recipes.streaming.run SPEECH`, with {PAIRS} pairs of LibriSpeech speakers that no network has "
         "heard. They stand 70 degrees apart and 1.5 m from a circle of 4 microphones with a radius of 5 cm, at an "
         "RT60 of 0.3 s and 30 dB SNR.",
-        *endurance(speech),
-        *changes(speech),
+        *cost(args.speech, args.python),
+        *changes(args.speech),
     )

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import avg_pool1d, pad
+from torch.nn.functional import pad
 
 from torchiva.beamforming.wiener import NEIGHBOURS, TINY
 from torchiva.core.constants import constant
@@ -123,7 +123,7 @@ class RunningFit(NamedTuple):
 
 def _prior(own: Tensor, priors: Priors, weights: Tensor) -> Tensor:
     """The equations of the three priors under their `weights` (batch, 3, freq), from one tap's `own` equations."""
-    around = avg_pool1d(own.flatten(1, 2), NEIGHBOURS, 1, NEIGHBOURS // 2).view(own.shape)
+    around = pad(own, (NEIGHBOURS // 2,) * 2).unfold(-1, own.shape[-1], 1).mean(-2)
     of_neighbours, of_wave, of_room = weights[:, :, None, None].unbind(1)
     wave, room = priors.talkers.unbind(1)
     levels = _powers(around.detach()).sqrt()

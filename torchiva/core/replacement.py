@@ -9,6 +9,8 @@ from functools import wraps
 from types import MappingProxyType
 from typing import Any, TypeVar, cast
 
+import torch
+
 Function = TypeVar("Function", bound=Callable)
 
 _replacements: ContextVar[Mapping[Callable, Callable]] = ContextVar("replacements", default=MappingProxyType({}))
@@ -19,7 +21,8 @@ def replaceable(function: Function) -> Function:
 
     @wraps(function)
     def call(*args: Any) -> Any:
-        return _replacements.get().get(call, function)(*args)
+        chosen = function if torch.compiler.is_compiling() else _replacements.get().get(call, function)
+        return chosen(*args)
 
     return cast(Function, call)
 

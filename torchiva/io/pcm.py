@@ -24,9 +24,6 @@ class PcmFormat:
             samples = slots.view("<f4").copy()
         return torch.from_numpy(samples.reshape(-1, self.channels).T), data[size:]
 
-    def would_clip(self, samples: Tensor) -> bool:
-        return bool(self.used and (samples.abs() > 1).any())
-
     def encode(self, samples: Tensor) -> bytes:
         """Mono `samples` (time,)."""
         if not self.used:

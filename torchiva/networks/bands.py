@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from torchiva.core.constants import kept
+from torchiva.core.constants import constant, kept
 
 # (bands, bins in each): single bins up to 750 Hz, where harmonics tell voices apart, then widening up to 8 kHz.
 LAYOUT = ((48, 1), (32, 2), (20, 4), (16, 8), (12, 16))
@@ -31,7 +31,7 @@ def fit_bins(planes: Tensor) -> Tensor:
 
 def scaled_log(value: Tensor, slope: float, shift: float) -> Tensor:
     """How a positive quantity is brought into a network's working range."""
-    return slope * value.log() + shift
+    return constant(value, shift).add(value.log(), alpha=slope)
 
 
 def band_mean(values: Tensor) -> Tensor:

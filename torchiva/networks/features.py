@@ -54,9 +54,10 @@ class Probes(NamedTuple):
         """For a `noise` covariance (batch, BINS, mic, mic)."""
         white = whitening(load_diagonal(noise, loading, FLOOR))
         probes = steering @ white.mT
-        probes = probes * norm(probes, 1).reciprocal()
-        likeness = torch.view_as_real(probes @ probes[..., :1, :].mH).square().sum(-1)
-        return cls(white, probes.conj() @ white, band_mean(likeness).transpose(1, 2))
+        rows = (probes * norm(probes, 1).reciprocal()).conj().resolve_conj()
+        cosines = (rows @ rows[..., :1, :].mH)[..., 0]
+        likeness = band_mean(_squared(cosines)).mT[..., None]
+        return cls(white, rows @ white.mT.contiguous().mT, likeness)
 
 
 class Aim(NamedTuple):
@@ -108,16 +109,19 @@ class Features:
         probe's likeness to the first, which say how well the array can tell directions apart at all.
         """
         (recorded,) = self._covariances(self.timeline.attention)
+        both = aim.diffuse, Probes.of(aim.steering, recorded, RECORDED_LOADING / self.count[..., 0])
+        totals = self._total_powers(*(probes.whitening for probes in both))
+        whitened = (totals / self.level).log()
         cells = [scaled_log(self.level, *LEVEL), scaled_log(self.level / self.mean_level, *RELATIVE_LEVEL)]
-        per_band = [scaled_log(self.count, *COUNT).expand(-1, -1, BANDS, -1)]
-        for probes in (aim.diffuse, Probes.of(aim.steering, recorded, RECORDED_LOADING / self.count[..., 0])):
-            total = self._total_power(probes.whitening)
-            whitened = (total / self.level).log()
-            cells += [self._logit(self._power(probes.filters) / total), whitened - self._mean(whitened)]
-            per_band.append(self._logit(probes.likeness))
-        beam = self._power(aim.steering[..., :1, :].conj()) / self.count / self.total
+        for probes, total, change in zip(
+            both, totals.split(1, 1), (whitened - self._mean(whitened)).split(1, 1), strict=True
+        ):
+            cells += [self._logit(self._power(probes.filters) / total), change]
+        beam = self._power(aim.steering[..., :1, :].conj()) / (self.count * self.total)
         cells += [self._logit(beam), scaled_log((1 + BEAM_MARGIN - beam).clamp_min(BEAM_FLOOR), *BEAM_RESIDUE)]
-        return torch.cat(cells, 1), torch.cat(per_band, 1)
+        count = scaled_log(self.count, *COUNT).expand(-1, -1, BANDS, -1)
+        likeness = self._logit(torch.cat([probes.likeness for probes in both], 1))
+        return torch.cat(cells, 1), torch.cat([count, likeness], 1)
 
     def feedback(self, output: Tensor, estimate: Tensor, mixture: Tensor) -> Tensor:
         """Features (batch, FEEDBACK_FEATURES, band, frame) of the last pass, from spectrograms (batch, freq, frame).
@@ -134,13 +138,14 @@ class Features:
         """
         signals = output, mixture - output, estimate, mixture - estimate, mixture
         parts = torch.stack([signal[:, :BINS] for signal in signals], 2)
-        powers = band_mean(fit_bins(parts.real.square() + parts.imag.square())).transpose(1, 2) + FLOOR
+        powers = band_mean(fit_bins(_squared(parts))).transpose(1, 2) + FLOOR
         outputs, kept, dropped, whole = powers.split([2, 1, 1, 1], 1)
         mask = kept / (kept + dropped)
-        target, other = self._class_whitenings(torch.cat([mask, 1 - mask], 1).square())
-        misfit = (self._total_power(other) / self._total_power(target)).log()
-        half_log_volumes = (target.diagonal(dim1=-2, dim2=-1).real / other.diagonal(dim1=-2, dim2=-1).real).log()
-        odds = misfit + 2 * band_mean(half_log_volumes.sum(-1))[:, None, :, None] / self.count
+        whitenings = self._class_whitenings(torch.cat([mask, 1 - mask], 1).square())
+        to_target, to_other = self._total_powers(*whitenings).split(1, 1)
+        misfit = (to_other / to_target).log()
+        half_log_volumes = torch.div(*whitenings.diagonal(dim1=-2, dim2=-1).real).log()
+        odds = misfit.add(band_mean(half_log_volumes.sum(-1))[:, None, :, None] / self.count, alpha=2)
         levels = scaled_log(outputs / whole, *OUTPUT_SHARE), scaled_log(outputs / self.mean_level, *OUTPUT_LEVEL)
         return torch.cat([*levels, 2 * mask - 1, misfit, odds], 1)
 
@@ -149,7 +154,7 @@ class Features:
         shares = (self._mean(weights) + LEAST_SHARE).index_select(2, self.bands)
         classes = self._covariances(weights * self.timeline.attention) * shares.movedim(1, 0)[..., None].reciprocal()
         traces = classes.diagonal(dim1=-2, dim2=-1).real.sum((0, -1))[..., None, None]
-        return whitening(classes + (CLASS_LOADING * traces + FLOOR) * identity(classes))
+        return whitening(classes.addcmul(CLASS_LOADING * traces + FLOOR, identity(classes)))
 
     def _covariances(self, weights: Tensor) -> Tensor:
         """(source, batch, BINS, mic, mic). Each cell is at unit power, so loud frames lead without owning them."""
@@ -161,10 +166,18 @@ class Features:
     def _power(self, filters: Tensor) -> Tensor:
         return power(filters, self.planes, self.bands, BANDS)
 
-    def _total_power(self, filters: Tensor) -> Tensor:
-        return self._power(filters).sum(1, keepdim=True) + FLOOR
+    def _total_powers(self, *whitenings: Tensor) -> Tensor:
+        """`|W x|^2` (batch, whitening, band, frame)."""
+        return self._power(torch.cat(whitenings, 2)).unflatten(1, (len(whitenings), -1)).sum(2) + FLOOR
 
     def _logit(self, coherence: Tensor) -> Tensor:
         """Stretch both ends of [0, 1], with chance near 0 for any number of microphones."""
         low, high = COHERENCES
-        return self.chance.add((coherence * (high - low) + low).logit(), alpha=LOGIT_SLOPE)
+        squeezed = constant(coherence, low).add(coherence, alpha=high - low)
+        return self.chance.add(squeezed.logit(), alpha=LOGIT_SLOPE)
+
+
+def _squared(values: Tensor) -> Tensor:
+    """The squared magnitude of complex `values`."""
+    real, imag = values.real, values.imag
+    return (real * real).addcmul_(imag, imag)

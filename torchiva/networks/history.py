@@ -5,6 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
+FEW_FRAMES = 3  # as in a stream's block, for which one product is much quicker than a convolution
+
 
 class History:
     """The frames that came before a call.
@@ -37,5 +39,9 @@ class CausalConv(nn.Conv2d):
         super().__init__(inputs, outputs, (3, height), (1, stride), (0, (height - stride) // 2), (dilation, 1))
 
     def forward(self, hidden: Tensor, history: History) -> Tensor:  # type: ignore[override]
-        joined = history.extend(hidden, 2 * self.dilation[0])
-        return super().forward(joined.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+        frames, reach = hidden.shape[1], self.dilation[0]
+        joined = history.extend(hidden, 2 * reach)
+        if frames > FEW_FRAMES or self.kernel_size[1] > 1:
+            return super().forward(joined.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+        taps = torch.cat([joined.narrow(1, tap * reach, frames) for tap in range(3)], -1)
+        return nn.functional.linear(taps, self.weight.permute(0, 2, 3, 1).flatten(1), self.bias)

@@ -14,6 +14,7 @@ from torch.nn.functional import avg_pool1d
 from torchiva.geometry.steering import diffuse_coherence, steering_vectors
 from torchiva.networks.bands import band_mean, fit_bins, scaled_log
 from torchiva.networks.history import History
+from torchiva.primitives import whitening
 
 BLOCK = 3  # frames that the network takes at a time: 96 ms
 FIRST_BIN = 8  # 125 Hz
@@ -57,15 +58,14 @@ class Steering(NamedTuple):
         frequencies = (FIRST_BIN + (GROUP - 1) / 2 + GROUP * groups) * bin_hertz
         eye = torch.eye(mics, dtype=positions.dtype, device=positions.device)
         field = diffuse_coherence(positions, frequencies) * kept[:, None, :, None] * kept[:, None, None, :]
-        root = torch.linalg.cholesky_ex(field + LOADING * eye).L
-        whitening = torch.linalg.solve_triangular(root, eye, upper=False) * kept[:, None, None, :]
+        white = whitening(torch.complex(field + LOADING * eye, 0 * field)).real * kept[:, None, None, :]
         waves, nothing = steering_vectors(positions, points, frequencies).mT, kept[:, :0]
-        real, imag = _unit(whitening @ waves.real, whitening @ waves.imag)
+        real, imag = _unit(white @ waves.real, white @ waves.imag)
         if not table:
-            return cls(whitening, torch.cat([real, imag], 2), nothing, kept.sum(1))
+            return cls(white, torch.cat([real, imag], 2), nothing, kept.sum(1))
         terms = _outer_terms(real.contiguous(), imag.contiguous())
         terms *= 1 + (torch.arange(mics**2, device=terms.device)[:, None] >= mics)  # a pair stands for its mirror too
-        return cls(whitening, nothing, terms.unflatten(1, (RESPONSE_BANDS, -1)).flatten(2, 3), kept.sum(1))
+        return cls(white, nothing, terms.unflatten(1, (RESPONSE_BANDS, -1)).flatten(2, 3), kept.sum(1))
 
 
 class Cells:

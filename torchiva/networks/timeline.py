@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from torchiva.core.constants import kept
+from torchiva.core.constants import constant, kept
 from torchiva.networks.bands import band_of_bin
 
 
@@ -98,7 +98,7 @@ class CausalTimeline(Timeline):
         (batch, bands, frames, channels), reach = hidden.shape, layer.dilation[1]
         before = next(self.earlier, None)
         before = hidden.new_zeros(batch, bands, reach, channels) if before is None else before.to(hidden.dtype)
-        joined = torch.cat([before, hidden, hidden.new_zeros(batch, bands, 1, channels)], 2)
+        joined = torch.cat([before, hidden, constant(hidden, 0).expand(batch, bands, 1, channels)], 2)
         self.kept.append(joined[:, :, frames:-1])
         cells = _patch_cells(hidden, bands, frames, layer.kernel_size[0], reach)
         patches = joined.flatten(1, 2).index_select(1, cells).view(batch, bands, frames, -1)

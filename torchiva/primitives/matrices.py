@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from torchiva.core.constants import is_tracing, kept
+from torchiva.core.replacement import replaceable
 from torchiva.primitives import plain
 from torchiva.primitives.dispatch import _forms, solve
 
@@ -39,12 +40,11 @@ def norm(tensor: Tensor, axes: int) -> Tensor:
 
 def load_diagonal(matrices: Tensor, relative: float | Tensor, absolute: float) -> Tensor:
     """Add `relative` times the trace, plus `absolute`, to the diagonal."""
-    loaded = matrices.clone()
-    diagonal = loaded.diagonal(dim1=-2, dim2=-1)
-    diagonal += diagonal.real.sum(-1, keepdim=True) * relative + absolute
-    return loaded
+    loading = matrices.diagonal(dim1=-2, dim2=-1).real.sum(-1, keepdim=True) * relative + absolute
+    return matrices.addcmul(loading[..., None], identity(matrices))
 
 
+@replaceable
 def whitening(covariances: Tensor) -> Tensor:
     """The lower-triangular `W` for which `W C W^H = I`."""
     if not (covariances.is_complex() and suits_numba(covariances)):

@@ -12,10 +12,9 @@ VALUES_AT_ONCE = 2**24  # of the filters' outputs, which can be many when they s
 
 def power(filters: Tensor, planes: Tensor, bands: Tensor | None, band_count: int) -> Tensor:
     sources = max(1, VALUES_AT_ONCE // max(1, 2 * planes[:, :, 0].numel()))
-    squares = (
-        _sum_bands(apply_filters(part, planes).square(), bands, band_count) for part in filters.split(sources, 2)
-    )
-    return torch.cat([part.unflatten(2, (2, -1)).sum(2) for part in squares], 2).transpose(1, 2)
+    outputs = (apply_filters(part, planes).chunk(2, 2) for part in filters.split(sources, 2))
+    sums = [_sum_bands(real.square().addcmul(imag, imag), bands, band_count) for real, imag in outputs]
+    return torch.cat(sums, 2).transpose(1, 2)
 
 
 def covariance(planes: Tensor, weights: Tensor, bands: Tensor | None) -> Tensor:

@@ -51,6 +51,12 @@ class AdaptationState(NamedTuple):
     timeline: tuple[Tensor, ...]
 
     @property
+    def has_failed(self) -> Tensor:
+        """(batch,): whether a factorization failed, or a number overflowed."""
+        total = torch.view_as_real(self.filters.detach()).sum((1, 2, 3)) + self.presence.detach()
+        return (total - total).isnan()
+
+    @property
     def applied(self) -> Tensor:
         """The filters (batch, mic, tap, freq) for the channels as they come."""
         gains = self.monitor.record.sign * (self.monitor.choice.level * self.gate.gain)[:, None]
@@ -101,19 +107,11 @@ class Adaptation:
             steerer=self.steerer.start(monitor.choice.usable) if self.steerer else (),
             timeline=(),
         )
-        memories = self._step(zeros.new_zeros(*zeros.shape, self.span), zeros.new_zeros(batch, 3), state).timeline
+        memories = self.step(zeros.new_zeros(*zeros.shape, self.span), zeros.new_zeros(batch, 3), state).timeline
         return state._replace(timeline=tuple(map(torch.zeros_like, memories)))
 
     def step(self, samples: Tensor, direction: Tensor, state: AdaptationState) -> AdaptationState:
-        """Learn from the newest `samples` (batch, mic, span), aiming in `direction` (batch, 3).
-
-        A block on which a factorization fails teaches nothing.
-        """
-        new = self._step(samples, direction, state)
-        total = torch.view_as_real(new.filters.detach()).sum((1, 2, 3)) + new.presence.detach()
-        return when((total - total).isnan(), lambda old: old, (state,), new)
-
-    def _step(self, samples: Tensor, direction: Tensor, state: AdaptationState) -> AdaptationState:
+        """Learn from the newest `samples` (batch, mic, span), aiming in `direction` (batch, 3)."""
         with full_precision(samples):
             frames = self.stft.analyze(samples[..., self.stft.hop :], samples[..., : self.stft.hop])[0]
             newest = samples[..., -self.block :].detach(), frames[..., -BLOCK:].detach()

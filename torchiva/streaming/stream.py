@@ -42,6 +42,7 @@ class Stream:
 
     Attributes:
         latency: The most samples that are ever held back.
+        stated: The direction as it was last given.
 
     >>> from torchiva import Extractor
     >>> stream = Extractor(MicArray.linear(4, 0.08)).stream(60)
@@ -68,7 +69,7 @@ class Stream:
         check_size(len(array), sample_rate, MAX_SIZE, "a stream")
         self.network, self.array, self.sample_rate, self.follow = network, array, sample_rate, follow
         self.latency = int(latency * sample_rate + 1e-6)
-        self._stated, self._batch, self._received = Direction.unknown(array), torch.Size(), 0
+        self.stated, self._batch, self._received = Direction.unknown(array), torch.Size(), 0
         self._state: StepState | None = None
         self._parameters = list(network.parameters())
         self.aim(azimuth, elevation)
@@ -78,9 +79,9 @@ class Stream:
 
         With no `elevation`, the stream keeps the one that it was given, or goes on searching.
         """
-        self._stated = self._stated.turned(self.array, azimuth, elevation, self._batch if self._state else None)
+        self.stated = self.stated.turned(self.array, azimuth, elevation, self._batch if self._state else None)
         if self._state:
-            self._direction = self._stated.flat(self._state.history, self._batch)
+            self._direction = self.stated.flat(self._state.history, self._batch)
 
     def push(self, chunk: Tensor, same_length: bool = False) -> Tensor:
         """Take the next samples (..., channel, time), and return those (..., time) that are now finished.
@@ -104,23 +105,23 @@ class Stream:
     def flush(self) -> Tensor:
         """Return the samples (..., time) that are still held back. The next `push` starts a new stream."""
         if self._state is None:
-            return torch.empty(*self._stated.azimuth.shape, 0, device=self.network.head.weight.device)
+            return torch.empty(*self.stated.azimuth.shape, 0, device=self.network.head.weight.device)
         history = self._state.history
         rest, self._state = self._run(history.new_zeros(*history.shape[:2], self.latency), self._state), None
         return rest
 
-    def step_for(self, like: Tensor) -> Step:
-        """The pure step that this stream runs, on chunks with the precision and device of `like`."""
+    def step_for(self, like: Tensor, longest: int | None = None) -> Step:
+        """The pure step that this stream runs, on pieces with the precision and device of `like`."""
         positions, steerer = self.array.centred(like.new_empty(1)), None
-        if self._stated.searching or self.follow:
+        if self.stated.searching or self.follow:
             steerer = Steerer(positions, self.array.grid, self.sample_rate, self.follow)
-        return Step(Adaptation(self.network, positions, self.sample_rate, steerer=steerer), self.latency)
+        return Step(Adaptation(self.network, positions, self.sample_rate, steerer=steerer), self.latency, longest)
 
     @property
     def presence(self) -> Tensor:
         """(...), the probability that the target spoke in the last half second."""
         if self._state is None:
-            return torch.zeros(self._stated.azimuth.shape)
+            return torch.zeros(self.stated.azimuth.shape)
         return self._state.presence.reshape(self._batch)
 
     @property
@@ -137,7 +138,7 @@ class Stream:
     def usable(self) -> Tensor:
         """(..., mic), false for the channels that are left out now."""
         if self._state is None:
-            return torch.ones(*self._stated.azimuth.shape, len(self.array), dtype=torch.bool)
+            return torch.ones(*self.stated.azimuth.shape, len(self.array), dtype=torch.bool)
         return self._state.learned.monitor.choice.usable.reshape(*self._batch, -1).clone()
 
     @property
@@ -168,11 +169,11 @@ class Stream:
 
     def _angles(self) -> Tensor:
         if self._state is None:
-            return self._stated.angles
+            return self.stated.angles
         return self._state.angles(self._direction).reshape(*self._batch, 2)
 
     def _start(self, like: Tensor, batch: torch.Size) -> StepState:
-        self._direction, self._step = self._stated.flat(like, batch), self.step_for(like)
+        self._direction, self._step = self.stated.flat(like, batch), self.step_for(like)
         self._batch, self._received = batch, 0
         return self._step.start(batch.numel())
 
