@@ -7,6 +7,7 @@ import torch
 from support import BOARD, LINE, RATE, error, gain, plane_wave, voices
 
 from torchiva import AuxIVA, Extractor, InformedIVA, Localizer, MicArray, Separator
+from torchiva.metrics import si_sdr
 
 WIDE = MicArray.circular(4, 0.4)
 
@@ -132,3 +133,27 @@ def test_an_exported_program_is_saved_and_runs_on_other_input(tmp_path):
     torch.export.save(program, tmp_path / "front.pt2")
     inputs = clips[1].clone(), torch.tensor(130.0)
     assert error(torch.export.load(tmp_path / "front.pt2").module()(*inputs), extractor(*inputs)) < 1e-3
+
+
+def test_descent_recovers_most_of_what_positions_5_mm_wrong_lose():
+    truth = MicArray.linear(3, 0.02)
+    start = truth.positions[:, :2] + 0.005 * torch.tensor([[0.6, 0.8], [-1, 0], [-0.6, -0.8]])
+    extractor = Extractor(MicArray(torch.nn.Parameter(start.float())))
+    extractor.network.requires_grad_(False)
+
+    def mean_gain(module, pairs, seconds):
+        mixtures, targets = map(torch.stack, zip(*(two_talkers(truth, seconds, pair) for pair in pairs), strict=True))
+        speech = module(mixtures, torch.tensor(pairs)[:, 0], elevation=0)
+        return (si_sdr(speech, targets) - si_sdr(mixtures[:, 0], targets)).mean()
+
+    unseen = [(50, 85), (130, 95)]
+    with torch.no_grad():
+        best, wrong = (mean_gain(module, unseen, 1) for module in (Extractor(truth), extractor))
+    optimizer = torch.optim.Adam([extractor.positions], 7e-4)
+    for azimuth in (40, 120, 80, 140, 60, 100) * 3:
+        optimizer.zero_grad()
+        (-mean_gain(extractor, [(azimuth, azimuth + (35 if azimuth < 90 else -35))], 1)).backward()
+        torch.nn.utils.clip_grad_norm_(extractor.positions, 1)
+        optimizer.step()
+    recovered = mean_gain(extractor, unseen, 1)
+    assert best - wrong > 3 and recovered - wrong > 0.6 * (best - wrong)
