@@ -33,12 +33,22 @@ def test_items_with_their_own_positions_equal_their_own_runs(follow):
         assert error(speech, Extractor(array)(clip, azimuth, follow=follow)) < 1e-3
 
 
+@torch.no_grad()
+def test_talkers_are_found_with_each_item_s_positions():
+    turned = MicArray(BOARD.positions.roll(1, 0))
+    clips = torch.stack([two_talkers(array)[0] for array in (BOARD, turned)])
+    positions = torch.stack([BOARD.positions, turned.positions])
+    assert (Extractor(LINE).analyze(clips, 55, positions=positions).azimuth - 60).abs().max() <= 2
+    assert error(Separator(LINE)(clips, 1, positions=positions).speech[1], Separator(turned)(clips[1], 1).speech) < 1e-3
+
+
 @pytest.mark.parametrize(
     ("module", "positions", "message"),
     [
         (Extractor, torch.zeros(2, 3, 3), r"positions of shape \(\.\.\., 4, 2 or 3\)"),
         (Extractor, BOARD.positions.expand(3, -1, -1), r"positions with the batch shape \(2,\)"),
         (Extractor, 1000 * BOARD.positions, "must be in metres"),
+        (lambda _: Separator(None), BOARD.positions, "make it with one"),
     ],
 )
 def test_bad_positions_are_named(module, positions, message):
@@ -106,6 +116,14 @@ def test_a_new_module_is_in_training_mode(module):
 def test_the_mode_does_not_change_the_result():
     informed, clip = InformedIVA(LINE, hard=False), two_talkers(LINE, 0.5)[0]
     assert torch.equal(informed(clip, 60), informed.eval()(clip, 60))
+
+
+def test_a_separator_saves_both_networks(tmp_path):
+    separator, files = Separator(BOARD), (tmp_path / "extractor.safetensors", tmp_path / "localizer.safetensors")
+    for module in (separator.extractor, separator.localizer):
+        module.network.head.bias.data += 1
+    separator.save(*files)
+    torch.testing.assert_close(Separator(BOARD, RATE, *files).state_dict(), separator.state_dict())
 
 
 def test_torch_func_gives_the_gradients_of_autograd():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import cycle
 from os import PathLike
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ from torchiva.core.stft import mask_stft
 from torchiva.extraction.extractor import Extractor
 from torchiva.geometry.array import MicArray
 from torchiva.geometry.estimation import GeometryError, estimate_positions
-from torchiva.geometry.inputs import flatten_waveform
+from torchiva.geometry.inputs import flatten_waveform, item_arrays
 from torchiva.geometry.steering import angles_of
 from torchiva.localization.detections import Localizing
 from torchiva.localization.localizer import Localizer
@@ -75,26 +76,44 @@ class Separator(nn.Module):
         dereverb: bool = False,
     ) -> None:
         super().__init__()
-        self.array, self.sample_rate = array, check_sample_rate(sample_rate)
+        self.estimates_array, self.sample_rate = array is None, check_sample_rate(sample_rate)
         self.stft = mask_stft(self.sample_rate)
         self.extractor = Extractor(array or _UNKNOWN, sample_rate, weights, dereverb)
         self.localizer = Localizer(array or _UNKNOWN, sample_rate, localizer_weights)
         self.register_load_state_dict_pre_hook(_upgrade_format_1)
 
-    def forward(self, waveform: Tensor, n_sources: int | None = None, lengths: Lengths = None) -> Separated:
-        """Separate `waveform` (..., channel, time), of any length. Without `n_sources`, the talkers are counted."""
-        return Separated(*self.analyze(waveform, n_sources, lengths)[:2])
+    @property
+    def array(self) -> MicArray | None:
+        return None if self.estimates_array else self.extractor.array
 
-    def analyze(self, waveform: Tensor, n_sources: int | None = None, lengths: Lengths = None) -> Conversation:
+    def forward(
+        self, waveform: Tensor, n_sources: int | None = None, lengths: Lengths = None, positions: Tensor | None = None
+    ) -> Separated:
+        """Separate `waveform` (..., channel, time), of any length. Without `n_sources`, the talkers are counted.
+
+        `positions` (..., mic, 2 or 3) give each item its own array.
+        """
+        return Separated(*self.analyze(waveform, n_sources, lengths, positions)[:2])
+
+    def analyze(
+        self, waveform: Tensor, n_sources: int | None = None, lengths: Lengths = None, positions: Tensor | None = None
+    ) -> Conversation:
         """As calling the module, with who spoke when and from where."""
+        arrays: Sequence[MicArray | None] = [None]
+        if self.array is None and positions is not None:
+            raise ValueError("this Separator estimates each recording's array: make it with one to give positions")
         if self.array is None:
             flat, ends = flatten_batch(check_waveform(waveform, 2), 2, lengths)
             require_finite(flat, "the waveform")
         else:
             flat, ends = flatten_waveform(waveform, self.array, self.sample_rate, lengths)
+            arrays = item_arrays(self.array, positions, waveform.shape[:-2])
         samples, frames = flat.shape[-1], self.stft.frame_count(flat.shape[-1])
         sizes = [samples] * len(flat) if ends is None else ends.tolist()
-        items = [self._rows(item[:, :size], n_sources, samples) for item, size in zip(flat, sizes, strict=True)]
+        items = [
+            self._rows(item[:, :size], array, n_sources, samples)
+            for item, size, array in zip(flat, sizes, cycle(arrays))
+        ]
         most, unknown = max(map(len, items), default=0), flat.new_full((), torch.nan)
         nobody = Conversation(
             flat.new_zeros(samples), unknown, unknown, unknown.expand(frames), unknown.expand(frames) > 0
@@ -106,12 +125,19 @@ class Separator(nn.Module):
         )
         return Conversation(speech.to(waveform.dtype), *rest)
 
-    def _rows(self, recording: Tensor, n_sources: int | None, samples: int) -> Sequence[Conversation]:
+    def save(self, path: str | PathLike[str], localizer_path: str | PathLike[str]) -> None:
+        """Write both networks as they are now, for `weights=` and `localizer_weights=`."""
+        self.extractor.save(path)
+        self.localizer.save(localizer_path)
+
+    def _rows(
+        self, recording: Tensor, array: MicArray | None, n_sources: int | None, samples: int
+    ) -> Sequence[Conversation]:
         """Each talker of one `recording` (mic, time), filled up to `samples`."""
-        audio, extractor, localizer = Audio.of(recording), self.extractor, self.localizer
+        audio = Audio.of(recording)
         frames = torch.arange(self.stft.frame_count(samples), device=recording.device)
         unknown = recording.new_full(frames.shape, torch.nan)
-        if self.array is None:
+        if array is None:
             try:
                 array = MicArray(estimate_positions(audio, self.sample_rate).positions)
             except GeometryError as error:
@@ -119,9 +145,9 @@ class Separator(nn.Module):
                     raise ValueError(f"{error}, so the talkers cannot be counted: give their number") from error
                 voices = pad(separate_blindly(recording, self.sample_rate, n_sources), (0, samples - audio.samples))
                 return [Conversation(voice, unknown[0], unknown[0], unknown, frames >= 0) for voice in voices]
-            extractor = Extractor(array, self.sample_rate, extractor.network)
-            localizer = Localizer(array, self.sample_rate, localizer.network)
-        rows = []
+        extractor, rows = self.extractor.on(array), []
+        is_own = array is self.localizer.array
+        localizer = self.localizer if is_own else Localizer(array, self.sample_rate, self.localizer.network)
         for talker in localizer.talkers(audio, n_sources):
             track = TalkerTrack(extractor, audio, talker)
             speech = pad(torch.cat([*track]), (0, samples - audio.samples))
