@@ -1,5 +1,6 @@
 import csv
 import random
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -130,7 +131,7 @@ def test_a_run_that_gets_worse_writes_its_best_weights(recipe):
     assert (parameters(last(weights)) - parameters(None)).abs().max() > 19
 
 
-def test_a_finished_run_is_extended_and_keeps_its_best_epoch(recipe):
+def test_a_finished_run_is_extended_and_keeps_its_best_epoch(recipe, capsys):
     steps, after_epochs = [], []
 
     class Watched(ClipTraining):
@@ -149,6 +150,8 @@ def test_a_finished_run_is_extended_and_keeps_its_best_epoch(recipe):
     train(replace(recipe, epochs=3), task=Watched)
     assert [step for step, _ in steps] == list(range(6)) and steps[3][1] == steps[1][1]  # it warms up again
     assert torch.equal(parameters(weights), after_epochs[1]) and torch.equal(parameters(last(weights)), after_epochs[2])
+    first, extended = re.findall(r"(\S+) at the start, and \S+ after epoch (\d)", capsys.readouterr().out)
+    assert first[0] == extended[0] and (first[1], extended[1]) == ("1", "2")
     with pytest.raises(ValueError, match="another epochs"):
         train(recipe)
 

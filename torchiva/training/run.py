@@ -86,7 +86,7 @@ def _trainer(recipe: Recipe, networks: dict[str, Network], checkpoint: Path, ext
             accumulate_grad_batches=recipe.accumulate,
             reload_dataloaders_every_n_epochs=1,
             use_distributed_sampler=False,
-            num_sanity_val_steps=-1,  # the whole validation, before the first step
+            num_sanity_val_steps=0 if checkpoint.exists() else -1,  # the whole validation, before the first step
             log_every_n_steps=min(50, recipe.steps_per_epoch),
             enable_model_summary=False,
             logger=loggers,
