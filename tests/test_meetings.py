@@ -146,7 +146,7 @@ def test_twelve_people_keep_their_tracks_for_an_hour():
     tracks = [
         track
         for track in find_tracks((seats[speaker] + shifts * [1, 1, 0])[:, None], strength[:, None])
-        if track.presence > TALKER
+        if track.strength > TALKER
     ]
     assert len(tracks) == 12 and all(len(set(speaker[track.joined("blocks")])) == 1 for track in tracks)
 

@@ -6,7 +6,7 @@ import re
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import BOARD, BOARD_SPEC, LINE, LINE_SPEC, RATE, error, gain, heard, run, through, voices, write
 
@@ -16,6 +16,7 @@ from torchiva.geometry.steering import angles_of, unit_vector
 from torchiva.io.audio import read_audio
 from torchiva.localization import detections
 from torchiva.localization.aiming import follow
+from torchiva.networks.candidates import candidate_features
 from torchiva.networks.history import History
 from torchiva.networks.localizer import bump
 from torchiva.networks.steered import Cells, Steering
@@ -70,6 +71,26 @@ def test_a_machine_is_nobody_and_displaces_nobody(seed):
     assert not len(Localizer(BOARD).locate(machine))
     for count in (None, 1):
         assert Localizer(BOARD).locate(machine + person, count).tolist() == pytest.approx([60], abs=5)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_somebody_who_is_always_talked_over_is_counted(seed):
+    said, noise = voices(6).roll(seed * RATE, 1), synthetic_noise(6 * RATE, np.random.default_rng(910 + seed))
+    sounds = torch.stack([said[0], said[0].roll(2 * RATE), said[1] / 2, noise / noise.std() * said.std() / 2])
+    places = [(20, 1.4, 15), (110, 1.5, 15), (200, 1.8, 12), (290, 1.5, 5)]
+    found = Localizer(BOARD).locate(heard(sounds, BOARD, places, rt60=0.5, seed=seed).sum(0))
+    assert sorted(found.tolist()) == pytest.approx([20, 110, 200], abs=7)
+
+
+@given(st.integers(0, 1000))
+@settings(max_examples=5)
+def test_what_the_verifier_sees_follows_the_order_of_the_sources(seed):
+    generator = torch.Generator().manual_seed(seed)
+    planes, activity = torch.randn(1, 513, 8, 9, generator=generator), torch.rand(3, 9, generator=generator)
+    slowness = BOARD.grid.points[torch.randperm(len(BOARD.grid.points), generator=generator)[:3]]
+    array, order = (BOARD.positions.float()[None], torch.ones(1, 4, dtype=torch.bool)), [2, 0, 1]
+    features = candidate_features(planes, *array, slowness, activity, 15.625)
+    assert error(candidate_features(planes, *array, slowness[order], activity[order], 15.625), features[order]) < 1e-4
 
 
 def test_a_strong_reflection_is_no_second_talker():
@@ -170,7 +191,9 @@ def test_a_waveform_loss_on_the_separator_reaches_both_networks(lively):
     speech, azimuth = separator(lively.mixture[:, : 2 * RATE])
     (speech[azimuth.argsort()] - lively.images[:, 0, : 2 * RATE]).square().sum().backward()
     for name, parameter in separator.named_parameters():
-        assert "presence" in name or (parameter.grad.isfinite().all() and parameter.grad.any()), name
+        only_counts = "presence" in name or not parameter.requires_grad
+        assert parameter.requires_grad != ("verifier" in name)
+        assert only_counts or (parameter.grad.isfinite().all() and parameter.grad.any()), name
 
 
 @pytest.mark.parametrize(("pace", "end"), [(1.0, 134), (0.0, 60)])

@@ -8,10 +8,11 @@ from argparse import Namespace
 import torch
 
 from torchiva import plots
-from torchiva.cli.common import estimated_array, kernels_for, open_inputs, warn
-from torchiva.cli.listening import listen
+from torchiva.cli.common import Progress, estimated_array, kernels_for, open_inputs, warn
 from torchiva.geometry.estimation import GeometryError
 from torchiva.localization.localizer import Localizer
+from torchiva.localization.tracks import TALKER
+from torchiva.separation.meeting import listen
 
 
 @torch.inference_mode()
@@ -25,7 +26,9 @@ def run(args: Namespace) -> int:
                 raise ValueError(f"{error}: give --array") from error
             warn("with no --array, only the angles between the talkers mean anything")
         localizer = Localizer(array.microphones_only(), clip.sample_rate, args.weights)
-        talkers = listen(localizer, clip, clip.audio(), args.sources)
+        with Progress(clip, "Listening") as progress:
+            talkers, faults = listen(localizer, clip, clip.audio(), args.sources, TALKER, progress.reach)
+        warn(*faults)
         rows = [(*map(float, talker.angles), talker.presence, talker.seconds) for talker in talkers]
         if args.json:
             names = "azimuth", "elevation", "presence", "seconds"

@@ -18,9 +18,10 @@ from torchiva.geometry.inputs import check_array, flatten_waveform
 from torchiva.geometry.steering import angle_between, angles_of, unit_vector
 from torchiva.localization.detections import Listener, Localizing, detect_throughout, map_throughout
 from torchiva.localization.peaks import check_source_count
-from torchiva.localization.talkers import Talker, find_talkers
+from torchiva.localization.talkers import Talker, choose_talkers, find_sources
 from torchiva.localization.tracks import TALKER
-from torchiva.networks.localizer import bump
+from torchiva.localization.verification import verified
+from torchiva.networks.localizer import LocalizerNetwork, bump
 from torchiva.networks.phase_map import PhaseMapCNN
 from torchiva.weights import localizer_network, save_network
 
@@ -115,7 +116,10 @@ class Localizer(nn.Module):
         """
         count = None if n_sources is None else check_source_count(n_sources)
         detections = detect_throughout(self.network, audio, self.array, self.sample_rate, listener)
-        return find_talkers(detections, self.array.grid, count, least)
+        sources = find_sources(detections, self.array.grid)
+        if isinstance(self.network, LocalizerNetwork):
+            sources = verified(self.network.verifier, sources, audio, self.array, self.sample_rate)
+        return choose_talkers(sources, detections, self.array.grid, count, least)
 
     def speech_in(self, audio: Audio) -> Tensor:
         """`speech` (direction, frame) for one recording."""

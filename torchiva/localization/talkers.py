@@ -17,11 +17,13 @@ from torchiva.localization.tracks import TALKER, Track, find_tracks
 from torchiva.networks.steered import BLOCK
 
 BLOCK_SECONDS = BLOCK * HOP_SECONDS
+MOST_SOURCES, FAINTEST = 4 * MAX_SOURCES, 0.17  # that are considered, and the strength that they need
+HEIGHT = 0.45  # what a vertical distance counts for: people sit side by side, and it is echoes that lie above and below
 SPEAKING = 0.3  # the strength from which a block counts as talk time
 
 
 class Talker(NamedTuple):
-    """One person.
+    """One person, or a source that may be one.
 
     Attributes:
         direction: (3,), a unit vector, their mean.
@@ -45,20 +47,27 @@ class Talker(NamedTuple):
         return int((self.activity > SPEAKING).sum()) * BLOCK_SECONDS
 
 
-def find_talkers(detections: Detections, grid: DirectionGrid, count: int | None, least: float) -> list[Talker]:
-    """The sources with the `least` presence among one recording's `detections` (1, block, ...), or `count` of them."""
+def find_sources(detections: Detections, grid: DirectionGrid) -> list[Talker]:
+    """All that may be people among one recording's `detections` (1, block, ...). Their presence is their strength."""
     slowness, strength = (part[0] for part in detections)
-    tracks = find_tracks(*(part.numpy(force=True) for part in (slowness, strength)))
-    wanted = sum(track.presence >= least for track in tracks) if count is None else count
-    talkers = [
-        _talker(track, slowness, strength, grid)
-        for track in tracks[: min(wanted, MAX_SOURCES if least >= TALKER else 4 * MAX_SOURCES)]
-    ]
-    while len(talkers) < (count or 0):  # nothing else was heard, so take the direction furthest from the others
-        directions = grid.unit_vector(grid.points_like(slowness))
+    places = slowness.numpy(force=True) * [1, 1, HEIGHT if grid.rank > 1 else 1]
+    tracks = find_tracks(places, strength.numpy(force=True))
+    return [_talker(track, slowness, strength, grid) for track in tracks[:MOST_SOURCES] if track.strength > FAINTEST]
+
+
+def choose_talkers(
+    sources: list[Talker], detections: Detections, grid: DirectionGrid, count: int | None, least: float
+) -> list[Talker]:
+    """The `sources` with the `least` presence, or `count` of them: people first, and those who say most first."""
+    ranked = sorted(sources, key=lambda source: (-min(source.presence, TALKER), -float((source.activity**3).sum())))
+    if count is None:
+        return [source for source in ranked if source.presence >= least][: MAX_SOURCES if least >= TALKER else None]
+    talkers, silent = ranked[:count], torch.zeros_like(detections.strength[0, :, 0])
+    while len(talkers) < count:  # nothing else was heard, so take the direction furthest from the others
+        directions = grid.unit_vector(grid.points_like(silent))
         taken = torch.stack([-directions[0], *(talker.direction for talker in talkers)]).detach()
         direction = directions[(directions @ taken.T).amax(1).argmin()]
-        talkers.append(Talker(direction, direction.expand(len(strength), 3), 0 * strength[:, 0].detach(), 0.0))
+        talkers.append(Talker(direction, direction.expand(len(silent), 3), silent, 0.0))
     return talkers
 
 
@@ -74,4 +83,4 @@ def _talker(track: Track, slowness: Tensor, strength: Tensor, grid: DirectionGri
         path = grid.unit_vector(bridged(means, totals * (totals > SPEAKING**3)))
         direction = torch.nn.functional.normalize((totals[:, None] * path).sum(0), dim=0)
     activity = zeros.scatter_reduce(0, blocks, strengths.detach(), "amax")
-    return Talker(direction, path, activity, track.presence, track.walks)
+    return Talker(direction, path, activity, track.strength, track.walks)

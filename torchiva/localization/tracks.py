@@ -15,12 +15,10 @@ import numpy as np
 from torchiva.localization.stretches import Stretch, link
 
 SEAT, WIDE_SEAT = 0.135, 0.19  # within which stretches come from one person, and may
-SURE, SURE_BLOCKS = 0.5, 4  # a strength, and how many of a track's strongest blocks give its presence
+SURE, SURE_BLOCKS = 0.5, 4  # a strength, and how many of a track's strongest blocks give its own
 SURE_SHARE = 0.3  # of a longer track
-TALKER, POSSIBLE = 0.7, 0.3  # the presence from which a track is a person, and from which it is if a user says so
-TALKED_OVER = 1.1  # makes up for the strength that a talker loses while another surely speaks
+TALKER, POSSIBLE = 0.7, 0.05  # the presence from which a source is a person, and from which it is if a user says so
 RESTLESS, WALKED, LEANED = 0.06, 0.13, 0.35  # travel that hints at a walk, that shows one, and that a seat allows
-ECHO_REACH, ECHO_WEIGHT, ALIGNED = 0.28, 0.3, 0.995  # an echo's distance, share of weight, and cosine: 6 degrees
 SETTLED = 3  # sure stretches, from which a seat is somebody's own
 PACE, LONGEST_STRIDE = 0.03, 1.7  # how far a walker can go in a block, and in any one pause
 HANDOVER, LINGERING = 0.4, 6  # a quick walker's peak can jump this far, while the old one lasts so many blocks
@@ -52,7 +50,7 @@ class Track:
         return sorted((each for each in self.stretches if each.strengths.max() > SURE), key=lambda each: each.blocks[0])
 
     @property
-    def presence(self) -> float:
+    def strength(self) -> float:
         """The mean strength of its surest blocks. A long track needs more of them, as chance has had longer."""
         strengths = self.joined("strengths")
         count = max(SURE_BLOCKS, round(SURE_SHARE * len(strengths)))
@@ -60,9 +58,7 @@ class Track:
 
 
 def find_tracks(slowness: np.ndarray, strength: np.ndarray) -> list[Track]:
-    """Every source among detections (block, peak, 3) and (block, peak), people first, and those who say most first."""
-    others = (strength > TALKER).sum(1, keepdims=True) - (strength > TALKER)
-    strength = np.minimum(1, strength * np.where(others, TALKED_OVER, 1))
+    """Every source among detections (block, peak, 3) and (block, peak): strong ones first, then the talkative."""
     stretches = sorted(link(slowness, strength), key=lambda stretch: -stretch.weights.sum())
     seats: list[Track] = []
     for stretch in (stretch for stretch in stretches if stretch.travel <= WALKED):
@@ -70,7 +66,7 @@ def find_tracks(slowness: np.ndarray, strength: np.ndarray) -> list[Track]:
             seats.append(seat := Track())
         seat.add(stretch)
     for seat, other in combinations([seat for seat in seats if seat.sure()], 2):
-        if seat in seats and other in seats and (_is_one_seat(seat, other) or _is_an_echo(other, seat)):
+        if seat in seats and other in seats and _is_one_seat(seat, other):
             seat.add(*other.stretches)
             seats.remove(other)
 
@@ -88,7 +84,7 @@ def find_tracks(slowness: np.ndarray, strength: np.ndarray) -> list[Track]:
         while stop := next((seat for seat in seats if _is_a_stop(seat, walker, seats)), None):
             walker.add(*stop.stretches)
             seats.remove(stop)
-    return sorted(seats + walkers, key=lambda track: (-min(track.presence, TALKER), -track.weight))
+    return sorted(seats + walkers, key=lambda track: (-min(track.strength, TALKER), -track.weight))
 
 
 def _nearest(seats: list[Track], places: np.ndarray) -> Track | None:
@@ -103,15 +99,6 @@ def _is_one_seat(first: Track, second: Track) -> bool:
         return False
     ours, theirs = (track.joined("blocks")[track.joined("strengths") > SURE] for track in (first, second))
     return len(np.intersect1d(ours, theirs)) < SURE_BLOCKS
-
-
-def _is_an_echo(echo: Track, talker: Track) -> bool:
-    """A faint peak just above or below a talker, which is never heard without them, is theirs."""
-    lengths = np.linalg.norm(echo.centre) * np.linalg.norm(talker.centre)
-    is_near = math.dist(echo.centre, talker.centre) < ECHO_REACH and echo.centre @ talker.centre > ALIGNED * lengths
-    if not is_near or echo.weight > ECHO_WEIGHT * talker.weight:
-        return False
-    return bool(np.isin(echo.joined("blocks")[echo.joined("strengths") > SURE], talker.joined("blocks")).all())
 
 
 def _slow_walker(brief: list[Track], seats: list[Track], blocks: int) -> Track | None:
@@ -152,12 +139,12 @@ def _is_a_stop(seat: Track, walker: Track, seats: list[Track]) -> bool:
     gap = np.linalg.norm(nearest - seat.centre)
     if gap < SEAT:
         return True
-    if len(visits) >= SETTLED or seat.presence < TALKER:
+    if len(visits) >= SETTLED or seat.strength < TALKER:
         return False
     others = [
         other.centre
         for other in seats
-        if other is not seat and len(other.sure()) >= SETTLED and other.presence >= TALKER
+        if other is not seat and len(other.sure()) >= SETTLED and other.strength >= TALKER
     ]
     is_blocked = any(max(np.linalg.norm(other - end) for end in (nearest, seat.centre)) < gap for other in others)
     is_level = abs(np.linalg.norm(seat.centre) - np.median(np.linalg.norm(path, axis=1))) < SAME_HEIGHT

@@ -13,13 +13,13 @@ import torch
 from torch import Tensor, nn
 
 from torchiva.core.precision import full_precision
-from torchiva.networks.bands import BANDS, BINS, scaled_log, spread_over_bins
+from torchiva.networks.bands import BINS, scaled_log, spread_over_bins
 from torchiva.networks.history import CausalConv, History
+from torchiva.networks.speech import SpeechMask, Verifier
 from torchiva.networks.steered import BLOCK, RESPONSE_BANDS, SPECTRUM_FEATURES, Cells
 
 LOOKAHEAD = 4 * BLOCK  # frames, of the output for clips
 WIDTH = 0.08  # of the Gaussian bump that marks a talker, as a slowness: 4.6 degrees
-STRIDE = 4  # bands in each row of the spectrum's hidden layers
 PEAK_MARGIN = 0.003  # keeps `1 - response` above its rounding error
 SHARPEST = 12.0
 LEAST_MASS = 1e-3  # of speech in a band
@@ -43,44 +43,21 @@ class Prediction(NamedTuple):
     speech: Tensor
 
 
-class SpeechMask(nn.Module):
-    """From (batch, frame, band, feature) to a logit (batch, band, frame), and a summary (batch, frame, channel)."""
-
-    def __init__(self, local: int, full: int) -> None:
-        super().__init__()
-        rows = BANDS // STRIDE
-        self.entry = CausalConv(SPECTRUM_FEATURES, local, height=2 * STRIDE, stride=STRIDE)
-        self.place = nn.Parameter(torch.zeros(rows * local))
-        self.before, self.after = CausalConv(local, local, 1, height=3), CausalConv(local, local, 2)
-        self.down, self.up = nn.Linear(rows * local, full), nn.Linear(full, rows * local)
-        self.temporal = nn.ModuleList(CausalConv(full, full, dilation) for dilation in (1, 2, 4, 8))
-        self.head = nn.Linear(local, STRIDE)
-
-    def forward(self, spectrum: Tensor, history: History) -> tuple[Tensor, Tensor]:
-        hidden = self.entry(spectrum.to(self.head.weight.dtype), history)
-        hidden = hidden + self.place.view(hidden.shape[2:]).to(hidden.dtype)
-        hidden = self.before(hidden.relu(), history).add_(hidden)
-        summary = self.down(hidden.relu().flatten(2))[:, :, None]
-        for layer in self.temporal:
-            summary = summary + layer(summary.relu(), history)
-        summary = summary[:, :, 0].relu()
-        hidden = hidden + self.up(summary).view(hidden.shape)
-        hidden = self.after(hidden.relu(), history).add_(hidden)
-        return self.head(hidden.relu_()).flatten(2).mT, summary
-
-
 class LocalizerNetwork(nn.Module):
     """One set of weights for any array, grid and sample rate.
 
     Args:
         widths: Channels for each group of bands, for the whole spectrum, and for each direction.
+
+    Attributes:
+        verifier: Only decides who counts, so no loss on a waveform reaches it. It is frozen outside its own recipe.
     """
 
     def __init__(self, widths: tuple[int, ...] = (32, 96, 32)) -> None:
         super().__init__()
         self.widths = tuple(widths)
         local, full, each = widths
-        self.mask = SpeechMask(local, full)
+        self.mask = SpeechMask(SPECTRUM_FEATURES, local, full)
         self.scene = nn.Linear(full + 3 * RESPONSE_BANDS + 4, full)
         self.sharpness, self.context = nn.Linear(full, RESPONSE_BANDS), nn.Linear(BLOCK * full, each)
         self.peaks = nn.Linear(BLOCK * RESPONSE_BANDS, each, bias=False)
@@ -88,6 +65,7 @@ class LocalizerNetwork(nn.Module):
         self.temporal = nn.ModuleList(CausalConv(each, each, dilation) for dilation in (1, 2, 4))
         self.rivals = nn.ModuleList(nn.Linear(each, each) for _ in self.temporal)
         self.head = nn.Linear(each, 2 * BLOCK)
+        self.verifier = Verifier(local, full).requires_grad_(False)
 
     def forward(self, cells: Cells, rank: int, history: History) -> Prediction:
         """`rank` is that of the grid."""

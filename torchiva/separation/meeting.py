@@ -12,12 +12,14 @@ from torch import Tensor
 
 from torchiva.channels.repair import Health
 from torchiva.channels.report import ChannelReport
+from torchiva.core.spans import Audio
 from torchiva.extraction.jobs import JobRunner
 from torchiva.geometry.array import MicArray
 from torchiva.io.clip import Clip
 from torchiva.io.files import file_names, unique_names
 from torchiva.io.rttm import write_rttm
 from torchiva.io.writing import write_audio
+from torchiva.localization.localizer import Localizer
 from torchiva.localization.talkers import Talker
 from torchiva.networks.steered import BLOCK
 from torchiva.separation.turns import Spans
@@ -51,16 +53,8 @@ class Meeting:
 
     def listen(self, count: int | None, least: float, reach: Callable[[int], None] | None = None) -> list[Talker]:
         """The sources with the `least` presence, or `count` of them. `reach` is told of the samples that are done."""
-        report = ChannelReport(self.clip.channels, self.clip.sample_rate)
-
-        def note(recording: Tensor, health: Health, first: int) -> None:
-            report.add(recording, health, first)
-            if reach:
-                reach(first + recording.shape[1])
-
-        sources = self.localizer.talkers(self.clip.audio(self.runner.device), count, least, note)
-        report.require_direction()
-        self.faults = report.faults()
+        audio = self.clip.audio(self.runner.device)
+        sources, self.faults = listen(self.localizer, self.clip, audio, count, least, reach)
         return sources
 
     def track(self, talker: Talker, marks: Spans | None) -> TalkerTrack:
@@ -83,6 +77,22 @@ class Meeting:
             files[name] = TrackFile(path, peak, [(start / rate, stop / rate) for start, stop in track.turns])
         write_rttm(rttm, rttm.stem, {name: file.turns for name, file in files.items()})
         return files
+
+
+def listen(
+    localizer: Localizer, clip: Clip, audio: Audio, count: int | None, least: float, reach: Callable[[int], None] | None
+) -> tuple[list[Talker], list[str]]:
+    """The sources in a `clip`'s `audio`, and the faults in its channels."""
+    report = ChannelReport(clip.channels, clip.sample_rate)
+
+    def note(recording: Tensor, health: Health, first: int) -> None:
+        report.add(recording, health, first)
+        if reach:
+            reach(first + recording.shape[1])
+
+    sources = localizer.talkers(audio, count, least, note)
+    report.require_direction()
+    return sources, report.faults()
 
 
 def name_talkers(talkers: Sequence[Talker], by_azimuth: bool) -> dict[str, Talker]:

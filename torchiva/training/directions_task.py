@@ -17,6 +17,7 @@ from torchiva.primitives import to_planes
 from torchiva.training.bank import SAMPLE_RATE
 from torchiva.training.module import Training
 from torchiva.training.scenes import Example
+from torchiva.training.verification import supervise_verifier
 
 LIVE, SPEECH = 0.4, 2.0  # weights, beside 1 for the output for clips
 STFT = mask_stft(SAMPLE_RATE)
@@ -25,14 +26,20 @@ STFT = mask_stft(SAMPLE_RATE)
 class DirectionsTraining(Training):
     network: LocalizerNetwork
 
+    def __init__(self, network: LocalizerNetwork, learning_rate: float, total_steps: int) -> None:
+        super().__init__(network.requires_grad_(True), learning_rate, total_steps)
+
     def forward(self, batch: Example) -> tuple[Tensor, dict[str, Tensor]]:
         """Items go one by one, as each array has a grid of its own."""
-        items = [Example(*(part[None] for part in item)) for item in zip(*batch, strict=True)]
-        losses, overlaps = zip(*(supervise(self.network, item)[:2] for item in items), strict=True)
-        return torch.stack(losses).mean(), {
-            "cross_entropy": torch.stack(losses).detach(),
-            "overlap": torch.cat(overlaps),
-        }
+        rows = []
+        for parts in zip(*batch, strict=True):
+            item = Example(*(part[None] for part in parts))
+            loss, overlap, prediction, grid = supervise(self.network, item)
+            verifying, verdicts = supervise_verifier(self.network.verifier, item, prediction.late.detach(), grid)
+            rows.append((loss[None], verifying[None], overlap, verdicts))
+        losses, verifying, overlaps, verdicts = map(torch.cat, zip(*rows, strict=True))
+        figures = {"cross_entropy": losses.detach(), "overlap": overlaps, "verdicts": verdicts}
+        return (losses + verifying).mean(), figures
 
 
 def supervise(network: LocalizerNetwork, item: Example) -> tuple[Tensor, Tensor, Prediction, DirectionGrid]:
@@ -43,7 +50,7 @@ def supervise(network: LocalizerNetwork, item: Example) -> tuple[Tensor, Tensor,
     """
     grid, history = DirectionGrid.of(item.positions[0]), History()
     with full_precision(item.mixture):
-        x = STFT(torch.cat([item.mixture, item.speech[:, None]], 1))
+        x = STFT(torch.cat([item.mixture, item.speech.sum(1, keepdim=True)], 1))
         frames = x.shape[-1] // BLOCK * BLOCK
         x, speech = x[:, :-1, :, :frames], x[:, -1, :, :frames]
         points, projection = grid.points.to(item.positions), grid.projection.to(item.positions)

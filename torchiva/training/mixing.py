@@ -14,11 +14,12 @@ from torch.nn.functional import interpolate, max_pool1d, pad
 from torchiva.core.stft import mask_stft
 from torchiva.geometry.steering import unit_vector
 from torchiva.simulation.noise import make_diffuse, white_noise
-from torchiva.training.bank import SAMPLE_RATE, SWAY_POINTS, Place, Responses
+from torchiva.training.bank import SAMPLE_RATE, SWAY_POINTS, WALK_STEP, Place, Responses
 from torchiva.training.sources import irfft, random_colour, rfft, smooth_random
 
 STFT = mask_stft(SAMPLE_RATE)
 VOICED = 0.012  # of a turn's mean power, from which a frame counts as speech
+PACING = (15.0, 60.0)  # degrees a second, at the quickest point
 HELD_FRAMES = 2  # on each side of those, which bridges the gaps between syllables
 
 
@@ -46,9 +47,9 @@ class Mixer:
         self.total = torch.zeros(len(order), len(self.frequencies), dtype=torch.complex64)
         self.is_still = rng.random() < 0.4
 
-    def add_talker(self, dry: Tensor, place: Place, decibels: float) -> Voice:
-        """The level is that of their turn, however short it is."""
-        weights = self._movement(len(place.angles))
+    def add_talker(self, dry: Tensor, place: Place, decibels: float, paces: bool = False) -> Voice:
+        """The level is that of their turn, however short it is. A walker who `paces` goes briskly to and fro."""
+        weights = self._movement(len(place.angles), paces)
         spectra = rfft(dry * weights, self.size) * _timbre(self.frequencies, self.rng)
         taps, direct = (part[: len(weights), self.order].float() for part in (place.taps, place.direct))
         transfers = rfft(torch.cat([taps, pad(direct[:, :1], (0, taps.shape[2] - direct.shape[2]))], 1), self.size)
@@ -58,7 +59,8 @@ class Mixer:
         power = STFT(dry).abs().square().sum(0)
         voiced = (power > VOICED * power.mean() / talk_time).float()
         speaking = max_pool1d(voiced[None], 2 * HELD_FRAMES + 1, 1, HELD_FRAMES)[0]
-        path = interpolate(unit_vector(*place.angles.T).T[None], len(power), mode="linear", align_corners=True)[0].T
+        shares = interpolate(weights[None], len(power))[0]
+        path = shares.T @ unit_vector(*place.angles[: len(shares)].T)
         return Voice(heard[0] * gain, direct * gain, path, speaking)
 
     def add_machine(self, dry: Tensor, place: Place, decibels: float) -> None:
@@ -93,10 +95,14 @@ class Mixer:
         self.total += spectrum * gain
         return gain
 
-    def _movement(self, points: int) -> Tensor:
+    def _movement(self, points: int, paces: bool) -> Tensor:
         """Weights (point, time) that sum to 1: a walk along the points, a sway between them, or the first alone."""
         if points > SWAY_POINTS:
-            return (1 - (torch.linspace(0, points - 1, self.samples) - torch.arange(points)[:, None]).abs()).relu()
+            progress = torch.linspace(0, points - 1, self.samples)
+            if paces:
+                reach, speed = (points - 1) / 2, self.rng.uniform(*PACING) / WALK_STEP / SAMPLE_RATE
+                progress = reach * (1 + (torch.arange(self.samples) * speed / reach + self.rng.uniform(0, 7)).sin())
+            return (1 - (progress - torch.arange(points)[:, None]).abs()).relu()
         if points == 1 or self.is_still:
             return torch.ones(1, self.samples)
         turns = 2 + int(self.samples / SAMPLE_RATE * self.rng.uniform(0.4, 1.2))

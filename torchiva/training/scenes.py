@@ -21,6 +21,7 @@ from torchiva.training.sources import Source
 MAX_TALKERS = 5
 CLOSEST = 0.17  # slowness between two sources: 10 degrees
 CLEAR = 0.33  # slowness around a direction from which nobody speaks: 19 degrees
+ANECHOIC = 0.06  # the share of rooms that lose their walls, so that dry speech is left as it is
 UNSTATED = 45.0  # degrees of elevation up to which the extractor must cope without being told
 
 
@@ -31,7 +32,7 @@ class Example(NamedTuple):
         mixture: (mic, time).
         target: (time,), the talker in the direction asked for, or zeros if nobody is there.
         direct: (time,), their direct sound.
-        speech: (time,), all talkers' direct sound.
+        speech: (MAX_TALKERS, time), each talker's direct sound.
         directions: (MAX_TALKERS, frame, 3), unit vectors, on the networks' frames. The target is the first.
         speaking: (MAX_TALKERS, frame), 0 or 1.
     """
@@ -56,10 +57,11 @@ class Odds(NamedTuple):
     short_turn: float
     diffuse: float
     widest_walk: int  # in points of the bank's walk
+    pacing: float  # that somebody takes the whole of that walk, briskly
 
 
-EXTRACTING = Odds((0.14, 0.52, 0.23, 0.05, 0.06), (0.62, 0.35, 0.03), 0.07, 0.25, 0.6, 8)
-LOCALIZING = Odds((0.36, 0.3, 0.2, 0.11, 0.03), (0.35, 0.47, 0.18), 0.22, 0.6, 0.7, 16)
+EXTRACTING = Odds((0.14, 0.52, 0.23, 0.05, 0.06), (0.62, 0.35, 0.03), 0.07, 0.25, 0.6, 8, 0.0)
+LOCALIZING = Odds((0.3, 0.25, 0.22, 0.18, 0.05), (0.25, 0.47, 0.28), 0.22, 0.55, 0.7, 16, 0.35)
 
 
 @dataclass
@@ -93,14 +95,19 @@ class Scenes(Dataset[Example]):
     def _room(self, turn: int, rng: np.random.Generator) -> Responses:
         if self.measured and rng.random() < 0.5:
             return self.measured[rng.integers(len(self.measured))]
-        return self.bank.draw(turn, rng)
+        room = self.bank.draw(turn, rng)
+        if rng.random() < ANECHOIC:
+            return room._replace(places=[place._replace(taps=place.direct) for place in room.places])
+        return room
 
     def _example(self, room: Responses, samples: int, rng: np.random.Generator) -> Example:
         odds, order = self.odds, np.arange(len(room.positions))
         order = order if self.bank.array else rng.permutation(order)
         grid, mixer = DirectionGrid.of(room.positions), Mixer(room, order, samples, rng)
         present = rng.random() > odds.absent
-        first, *others = _places_apart(room.places, grid, odds.widest_walk, CLOSEST if present else CLEAR, rng)
+        paces = rng.random() < odds.pacing
+        places = _shuffled(room.places, odds.widest_walk, rng)
+        first, *others = _apart([room.places[0]] * paces + places, grid, CLOSEST if present else CLEAR)
         rivals = others[: rng.choice(len(odds.rivals), p=odds.rivals)]
         spare = others[len(rivals) :] if present or rng.random() < 0.5 else [first, *others[len(rivals) :]]
         machines = spare[: rng.choice(len(odds.machines), p=odds.machines)]
@@ -108,7 +115,7 @@ class Scenes(Dataset[Example]):
         lead = min(samples // 3, 1.5 * SAMPLE_RATE) * (rng.random() < 0.3)  # recordings often open with noise alone
         levels = [0, *np.clip(rng.normal(-1, 4.5, len(rivals)), -12, 12)]
         voices = [
-            mixer.add_talker(self._turn(samples, int(lead * rng.uniform(0.3, 1)), rng), place, level)
+            mixer.add_talker(self._turn(samples, int(lead * rng.uniform(0.3, 1)), rng), place, level, paces)
             for place, level in [*zip([first, *rivals], levels, strict=True)][not present :]
         ]
         for place in machines:
@@ -121,8 +128,8 @@ class Scenes(Dataset[Example]):
 
         nobody = Voice.silent(samples)
         voices = [*[nobody] * (not present), *voices, *[nobody] * MAX_TALKERS][:MAX_TALKERS]
-        parts = voices[0].heard, voices[0].direct, sum((voice.direct for voice in voices), nobody.direct)
-        mixture, (target, direct, speech) = mixer.record(parts)
+        mixture, parts = mixer.record([voices[0].heard, *(voice.direct for voice in voices)])
+        target, direct, speech = parts[0], parts[1], parts[1:]
         misplaced = white_noise(rng, len(order), 3) * rng.choice([0, 0.0007]) @ grid.projection
         positions = (room.positions[order] + misplaced) * rng.normal(1, 0.015)
         azimuth, elevation = self._stated(first, [*rivals, *machines] if present else rivals, grid, rng)
@@ -163,18 +170,22 @@ class Scenes(Dataset[Example]):
         return azimuth + float(np.clip(error, -limit, limit)), elevation
 
 
-def _places_apart(
-    places: list[Place], grid: DirectionGrid, widest_walk: int, clearance: float, rng: np.random.Generator
-) -> list[Place]:
-    """Places in random order, with any walk cut short. None is within `clearance` of the first."""
-    chosen: list[Place] = []
-    for index in rng.permutation(len(places)):
-        place = places[index]
+def _shuffled(places: list[Place], widest_walk: int, rng: np.random.Generator) -> list[Place]:
+    """In random order, with any walk cut short."""
+    shuffled = [places[index] for index in rng.permutation(len(places))]
+    for index, place in enumerate(shuffled):
         if len(place.angles) > SWAY_POINTS:
             points = int(rng.integers(4, widest_walk + 1))
             span = torch.arange(points) + int(rng.integers(len(place.angles) - points + 1))
             span = span.flip(0) if rng.random() < 0.5 else span
-            place = Place(*(part[span] for part in place))
+            shuffled[index] = Place(*(part[span] for part in place))
+    return shuffled
+
+
+def _apart(places: list[Place], grid: DirectionGrid, clearance: float) -> list[Place]:
+    """Those that are not too close to an earlier one. None is within `clearance` of the first."""
+    chosen: list[Place] = []
+    for place in places:
         gaps = [_gap(place, other, grid) for other in chosen]
         if not gaps or (gaps[0] >= clearance and min(gaps) >= CLOSEST):
             chosen.append(place)
