@@ -38,6 +38,8 @@ def test_talkers_are_found_with_each_item_s_positions():
     turned = MicArray(BOARD.positions.roll(1, 0))
     clips = torch.stack([two_talkers(array)[0] for array in (BOARD, turned)])
     positions = torch.stack([BOARD.positions, turned.positions])
+    located = Localizer(LINE).locate(clips, 2, positions=positions)
+    assert (located.sort().values - torch.tensor([60, 130])).abs().max() < 4
     assert (Extractor(LINE).analyze(clips, 55, positions=positions).azimuth - 60).abs().max() <= 2
     assert error(Separator(LINE)(clips, 1, positions=positions).speech[1], Separator(turned)(clips[1], 1).speech) < 1e-3
 
@@ -68,7 +70,7 @@ def test_the_gradient_of_positions_is_the_true_one(array):
     )
 
 
-@pytest.mark.parametrize("module", [Extractor, Separator])
+@pytest.mark.parametrize("module", [Extractor, Localizer, Separator])
 def test_a_parameter_in_an_array_trains_with_the_module(module):
     array, clip = learned(), two_talkers(BOARD, 1)[0]
     layer, fixed = module(array), module(BOARD)

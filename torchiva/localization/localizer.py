@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+from itertools import cycle
 from os import PathLike
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import pad
 
-from torchiva.core.checks import Lengths, check_sample_rate, check_size
+from torchiva.core.checks import Lengths, check_size
 from torchiva.core.spans import Audio
 from torchiva.core.stft import mask_stft
 from torchiva.geometry.array import MicArray
 from torchiva.geometry.azimuths import azimuth_grid
-from torchiva.geometry.inputs import check_array, flatten_waveform
+from torchiva.geometry.inputs import flatten_waveform, item_arrays
+from torchiva.geometry.module import ArrayModule
 from torchiva.geometry.steering import angle_between, angles_of, unit_vector
 from torchiva.localization.detections import Listener, Localizing, detect_throughout, map_throughout
 from torchiva.localization.peaks import check_source_count
@@ -46,7 +48,7 @@ class Talkers(NamedTuple):
     seconds: Tensor
 
 
-class Localizer(nn.Module):
+class Localizer(ArrayModule):
     """A network says where there is speech in each frame, and its peaks are joined into one track for each person.
 
     A line cannot tell front from back, so it reports the half circle anticlockwise from its axis. Directions and the
@@ -63,8 +65,7 @@ class Localizer(nn.Module):
     def __init__(
         self, array: MicArray, sample_rate: int = 16000, weights: str | PathLike[str] | Localizing | None = None
     ) -> None:
-        super().__init__()
-        self.array, self.sample_rate = check_array(array), check_sample_rate(sample_rate)
+        super().__init__(array, sample_rate)
         check_size(len(array), self.sample_rate, subject="localization")
         self.network = localizer_network(weights)
         if isinstance(self.network, PhaseMapCNN):
@@ -84,17 +85,23 @@ class Localizer(nn.Module):
         speech = torch.stack([pad(part, (0, frames - part.shape[1])) for part in maps])
         return speech.reshape(waveform.shape[:-2] + speech.shape[1:])
 
-    def locate(self, waveform: Tensor, n_sources: int | None = None, lengths: Lengths = None) -> Tensor:
+    def locate(
+        self, waveform: Tensor, n_sources: int | None = None, lengths: Lengths = None, positions: Tensor | None = None
+    ) -> Tensor:
         """The azimuths (..., talker) in degrees, the clearest first.
 
         Without `n_sources` the talkers are counted, up to 12. Items of a batch that have fewer are filled with NaN.
+        `positions` (..., mic, 2 or 3) give each item its own array.
         """
         with torch.no_grad():
-            return self.analyze(waveform, n_sources, lengths).azimuth
+            return self.analyze(waveform, n_sources, lengths, positions).azimuth
 
-    def analyze(self, waveform: Tensor, n_sources: int | None = None, lengths: Lengths = None) -> Talkers:
+    def analyze(
+        self, waveform: Tensor, n_sources: int | None = None, lengths: Lengths = None, positions: Tensor | None = None
+    ) -> Talkers:
         """As `locate`, with each talker's presence, elevation and talk time, and with gradients."""
-        found = [self.talkers(audio, n_sources) for audio in self._items(waveform, lengths)]
+        items, arrays = self._items(waveform, lengths), item_arrays(self.array, positions, waveform.shape[:-2])
+        found = [self.on(array).talkers(audio, n_sources) for audio, array in zip(items, cycle(arrays))]
         most = max(map(len, found))
         table = waveform.new_full(
             (len(found), most, len(Talkers._fields)), torch.nan, dtype=torch.result_type(waveform, torch.ones(1))
@@ -125,6 +132,10 @@ class Localizer(nn.Module):
         """`speech` (direction, frame) for one recording."""
         sections = map_throughout(self.network, audio, self.array, self.sample_rate)
         return torch.cat([self._pooled(probability[0]) for probability, _ in sections]).T
+
+    def on(self, array: MicArray) -> Localizer:
+        """A localizer for another array, which shares this one's network."""
+        return self if array is self._array else Localizer(array, self.sample_rate, self.network)
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write the network as it is now, for `weights=` and `--weights`."""

@@ -146,9 +146,7 @@ class Separator(nn.Module):
                 voices = pad(separate_blindly(recording, self.sample_rate, n_sources), (0, samples - audio.samples))
                 return [Conversation(voice, unknown[0], unknown[0], unknown, frames >= 0) for voice in voices]
         extractor, rows = self.extractor.on(array), []
-        is_own = array is self.localizer.array
-        localizer = self.localizer if is_own else Localizer(array, self.sample_rate, self.localizer.network)
-        for talker in localizer.talkers(audio, n_sources):
+        for talker in self.localizer.on(array).talkers(audio, n_sources):
             track = TalkerTrack(extractor, audio, talker)
             speech = pad(torch.cat([*track]), (0, samples - audio.samples))
             speaking = torch.zeros_like(frames, dtype=torch.bool)
