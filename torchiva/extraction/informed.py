@@ -11,11 +11,12 @@ from torchiva import pilots
 from torchiva.bss.online import Online
 from torchiva.bss.siva import SIVA
 from torchiva.channels.repair import Repaired, repair
-from torchiva.core.checks import Lengths, check_sample_rate, inside
+from torchiva.core.checks import Lengths, inside
 from torchiva.core.precision import full_precision
 from torchiva.core.stft import mask_stft
 from torchiva.geometry.array import MicArray
-from torchiva.geometry.inputs import check_array, flatten_angle, flatten_waveform
+from torchiva.geometry.inputs import flatten_angle, flatten_waveform
+from torchiva.geometry.module import ArrayModule
 from torchiva.localization.detections import Localizing
 from torchiva.localization.dominance import dominance
 from torchiva.networks.phase_map import PhaseMapCNN, phase_map_stft
@@ -24,7 +25,7 @@ from torchiva.weights import localizer_network, shipped_weights
 BETA = 0.9  # the thesis has 0.6, but a fine-tuned CNN's pilot deserves more trust
 
 
-class InformedIVA(nn.Module):
+class InformedIVA(ArrayModule):
     """A CNN's posterior in a region of interest is the pilot of one causal pass of online SIVA.
 
     It is here to reproduce the thesis. On a small array or in a lively room it gains a few dB at best, even with a
@@ -50,8 +51,7 @@ class InformedIVA(nn.Module):
         threshold: float = 0.5,
         all_microphones: bool = True,
     ) -> None:
-        super().__init__()
-        self.array, self.sample_rate = check_array(array), check_sample_rate(sample_rate)
+        super().__init__(array, sample_rate)
         if weights is None and PhaseMapCNN.is_same_array(_THESIS_ARRAY, array) and sample_rate == 16000:
             weights = shipped_weights("informed")
         self.network = localizer_network(weights)

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from torchiva.channels.repair import repair
-from torchiva.core.checks import Lengths, check_sample_rate, inside
+from torchiva.core.checks import Lengths, inside
 from torchiva.core.constants import constant
 from torchiva.core.precision import full_precision
 from torchiva.core.stft import STFT, mask_stft
 from torchiva.geometry.array import MicArray
 from torchiva.geometry.azimuths import azimuth_grid
-from torchiva.geometry.inputs import check_array, flatten_waveform
+from torchiva.geometry.inputs import flatten_waveform
+from torchiva.geometry.module import ArrayModule
 from torchiva.geometry.steering import angle_between, steering_vectors, unit_vector
 from torchiva.localization.peaks import check_source_count, peaks
 from torchiva.primitives import covariance, power, to_planes
@@ -24,7 +25,7 @@ SEARCH = 20  # degrees on each side that `refine_azimuth` covers
 REFINING_STRIDE = 3  # it reads one bin in so many
 
 
-class SRPPHAT(nn.Module):
+class SRPPHAT(ArrayModule):
     """A localizer for any array that needs no training.
 
     Args:
@@ -38,8 +39,7 @@ class SRPPHAT(nn.Module):
     def __init__(
         self, array: MicArray, sample_rate: int = 16000, stft: STFT | None = None, resolution: float = 5.0
     ) -> None:
-        super().__init__()
-        self.array, self.sample_rate = check_array(array), check_sample_rate(sample_rate)
+        super().__init__(array, sample_rate)
         hop = round(0.032 * sample_rate)
         self.stft = stft or STFT(2 * hop, hop)
         self.azimuths = azimuth_grid(array, resolution)
