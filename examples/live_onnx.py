@@ -21,12 +21,12 @@ class Stream:
         metadata = self.session.get_modelmeta().custom_metadata_map
         self.settings = {name: json.loads(text) for name, text in metadata.items()}
         self.direction = np.array([azimuth, elevation], np.float32)  # it may be changed at any time
-        self.state = np.zeros(self.settings["state_size"], np.float32)
+        self.recent, self.learned = (np.zeros(size, np.float32) for size in self.settings["state_sizes"])
 
     def push(self, samples):
         """Float32 (channel, chunk) to (chunk,), `settings["latency"]` samples late."""
-        inputs = {"samples": samples, "direction": self.direction, "state": self.state}
-        speech, self.presence, self.angles, self.usable, self.state = self.session.run(None, inputs)
+        inputs = {"samples": samples, "direction": self.direction, "recent": self.recent, "learned": self.learned}
+        speech, self.presence, self.angles, self.usable, self.recent, self.learned = self.session.run(None, inputs)
         return speech
 
 

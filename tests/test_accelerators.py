@@ -99,7 +99,8 @@ class HostTraffic(TorchDispatchMode):
 
 def flat_step(follow, device):
     step = FlatStep(Extractor(BOARD).to(device).stream(0, follow=follow), 1536)
-    inputs = torch.randn(2, 4, 1536), torch.tensor([[60, torch.nan], [170, 15]]), torch.zeros(2, step.state_size)
+    inputs = torch.randn(2, 4, 1536), torch.tensor([[60, torch.nan], [170, 15]])
+    inputs += tuple(torch.zeros(2, size) for size in step.state_sizes)
     return step, [tensor.to(device) for tensor in inputs]
 
 
@@ -123,19 +124,20 @@ def test_a_stream_step_moves_nothing_to_or_from_the_host(follow, monkeypatch):
 def test_a_stream_step_makes_no_tensor_on_the_host():
     piece, direction = torch.empty(2, 4, 1536, device="meta"), torch.empty(2, 3, device="meta")
     step = Extractor(BOARD).to("meta").stream(0, follow=True).step_for(piece)
-    state = step(piece, direction, step.start(2), True)[1]
+    state = step.run(piece, direction, step.start(2), 0)[1]
     with NoHostData():
-        assert step(piece, direction, state, True)[0].is_meta
+        assert step.run(piece, direction, state, 0)[0].is_meta
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @torch.no_grad()
 def test_a_cuda_graph_replays_a_stream_step():
-    (step, (samples, direction, state)), graph = flat_step(True, "cuda"), torch.cuda.CUDAGraph()
-    expected = step(samples, direction, step(samples, direction, state).next_state).speech
+    (step, (samples, direction, *state)), graph = flat_step(True, "cuda"), torch.cuda.CUDAGraph()
+    expected = step(samples, direction, *step(samples, direction, *state)[-2:]).speech
     with torch.cuda.graph(graph):
-        outputs = step(samples, direction, state)
-        state.copy_(outputs.next_state)
+        outputs = step(samples, direction, *state)
+        for old, new in zip(state, outputs[-2:], strict=True):
+            old.copy_(new)
     graph.replay()
     graph.replay()
     assert error(outputs.speech, expected) < 1e-3

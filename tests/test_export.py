@@ -41,7 +41,7 @@ def test_the_file_is_valid_and_describes_itself(model):
     settings, tensors = stream.settings, [*stream.session.get_inputs(), *stream.session.get_outputs()]
     assert [settings[name] for name in ("sample_rate", "chunk", "latency", "channel_count")] == [RATE, 256, 512, 4]
     assert list(settings["tensors"]) == [tensor.name for tensor in tensors]
-    assert [tensor.shape for tensor in tensors[:3]] == [[4, 256], [2], [settings["state_size"]]]
+    assert [tensor.shape for tensor in tensors[:4]] == [[4, 256], [2], *([size] for size in settings["state_sizes"])]
 
 
 def test_it_equals_the_stream_through_silence_a_bad_chunk_and_a_turn(model, lively):
@@ -60,7 +60,7 @@ def test_it_equals_the_stream_through_silence_a_bad_chunk_and_a_turn(model, live
     exported.direction[:], _ = (170, 15), stream.aim(170, 15)
     second = second[:, : 60 * 256]
     assert error(pushed(exported, second), stream.push(second, same_length=True)) < 2e-3
-    assert np.isfinite(exported.state).all()
+    assert np.isfinite(exported.learned).all()
 
 
 def test_the_example_runs_without_torch(model, lively):
@@ -129,6 +129,7 @@ def writes(x, y):
 def complex_numbers(x, y):
     z = torch.complex(x, y)
     results = z * z.conj().flip(1) + x, z @ z.mH, z / (z[:1] + 3), torch.fft.rfft(x, 48), z[:, 1:].sum(0) - 2j
+    results += functional.pad(z, (1, 0), value=2), z.where(x > 0, 1) + 1
     return *map(torch.view_as_real, results), z.abs(), torch.fft.irfft(z[:, :21])
 
 
@@ -144,11 +145,27 @@ FUNCTIONS = {
     "complex": complex_numbers,
     "branches": branches,
     "elementwise": lambda x, y: (
-        *(x.atan2(y), x % 0.7, x.clamp(y - 1, y + 1), 2**x, x.lerp(y, 0.3), (x / (y > 0)).nan_to_num(1, 2, 3)),
-        *(x.sinc(), x.hypot(y), functional.gelu(x), functional.softplus(x), x.masked_fill(y > 0, 2), (x > 0) ^ (y > 0)),
+        *(
+            x.atan2(y * (y > 0)),
+            x % 0.7,
+            x.clamp(y - 1, y + 1),
+            2**x,
+            x.lerp(y, 0.3),
+            (x / (y > 0)).nan_to_num(1, 2, 3),
+        ),
+        *(
+            x.atan2(y),
+            x.sinc(),
+            x.hypot(y),
+            functional.gelu(x),
+            functional.softplus(x),
+            x.masked_fill(y > 0, 2),
+            (x > 0) ^ (y > 0),
+        ),
     ),
     "reductions": lambda x, y: (
         *(x.sum(0), x.mean(), x.var(1), x.std(0), x.norm(dim=1), *x.max(1), x.argmin(), (x > 2).any(1), x.cumsum(1)),
+        *(x.clamp_max(0).any(0), x.where(y > -1, 0).all(0)),
         *(x.softmax(1), x.logsumexp(0), *x.topk(3), x.argsort(0), x.where(y > 0, torch.nan).nanmedian(0).values),
     ),
     "indexing": lambda x, y: (

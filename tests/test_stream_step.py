@@ -25,6 +25,16 @@ def test_same_length_is_the_same_samples_late(scene):
     assert error(torch.cat([*parts, stream.flush()])[stream.latency :], through(stream, clip)) < 1e-5
 
 
+@pytest.mark.parametrize("fault", ["reversed", "hiss", "dead"])
+def test_a_fault_is_found_soon_though_the_tests_were_resting(lively, fault):
+    stream, (before, after, _) = Extractor(BOARD).stream(60, 15), lively.mixture.tensor_split([24_000, 56_000], -1)
+    stream.push(before)
+    assert stream.state["learned.monitor.choice.rest"] > 25 + stream.state["learned.monitor.waited"]
+    faulty = {"reversed": -after[2], "hiss": after[2].std() * torch.randn_like(after[2]), "dead": 0 * after[2]}[fault]
+    stream.push(after.index_copy(0, torch.tensor([2]), faulty[None]))
+    assert (stream.polarity * stream.usable).tolist() == [1, 1, -(fault == "reversed"), 1]
+
+
 def test_gradients_may_start_in_the_middle_of_a_stream(scene):
     stream, chunk = Extractor(LINE).stream(60), scene.mixture[:, 4000:8000].clone().requires_grad_()
     stream.push(scene.mixture[:, :4000]).mul_(2)
@@ -81,13 +91,15 @@ def test_a_batch_names_the_stream_that_it_refuses_and_stays_as_it_was(scene):
 def test_the_flat_step_is_pure_and_zeros_start_a_stream_at_any_time(lively, replacements):
     extractor, clip = Extractor(BOARD), lively.mixture[:, RATE : RATE + 14 * 768]
     step, direction = FlatStep(extractor.stream(0), 768), torch.tensor([[60, torch.nan], [170, 15]])
-    state, parts = torch.zeros(2, step.state_size), []
+    (recent, learned), parts = (torch.zeros(2, size) for size in step.state_sizes), []
     with replacing(replacements):
         for index, chunk in enumerate(clip.split(768, -1)):
-            state[1] *= index != 3
-            before, outputs = state.clone(), step(chunk.expand(2, -1, -1), direction, state)
-            assert torch.equal(state, before) and outputs.next_state.shape == state.shape
-            state, parts = outputs.next_state, [*parts, outputs.speech]
+            if index == 3:
+                recent[1], learned[1] = 0, 0
+            before = torch.cat([recent, learned], 1)
+            outputs = step(chunk.expand(2, -1, -1), direction, recent, learned)
+            assert torch.equal(torch.cat([recent, learned], 1), before)
+            recent, learned, parts = outputs.next_recent, outputs.next_learned, [*parts, outputs.speech]
     early, late = torch.cat(parts, 1)
     assert error(early, extractor.stream(60).push(clip, same_length=True)) < 1e-3
     assert error(late[3 * 768 :], extractor.stream(170, 15).push(clip[:, 3 * 768 :], same_length=True)) < 1e-3

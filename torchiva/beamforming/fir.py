@@ -28,12 +28,12 @@ def kernel_spectrum(filters: Tensor, lookahead: int, size: int) -> Tensor:
     return torch.fft.rfft(kernel, size)
 
 
-def convolve_newest(samples: Tensor, spectra: Tensor, count: int) -> Tensor:
-    """The last `count` outputs (batch, kernel, count) of `spectra` (batch, kernel, mic, size // 2 + 1).
+def convolve_newest(samples: Tensor, kernels: Tensor, count: int) -> Tensor:
+    """The last `count` outputs (batch, count), by overlap-save, summed over the microphones.
 
-    `samples` are the newest (batch, mic, size). This is overlap-save, summed over the microphones.
+    `samples` and `kernels` are transforms (batch, mic, size // 2 + 1): of the newest samples, and of the filters.
     """
-    return torch.fft.irfft((torch.fft.rfft(samples)[:, None] * spectra).sum(2))[..., -count:]
+    return torch.fft.irfft((samples * kernels).sum(1))[:, -count:]
 
 
 @kept

@@ -31,8 +31,10 @@ def _linear(name: str, out: Any, *args: Any, **kwargs: Any) -> Parts | list[Part
     def part(index: int, operand: Any) -> Any:
         if _is_complex(operand):
             return _pair(operand)[index]
-        is_data = operand.is_floating_point() if isinstance(operand, Tensor) else name in ("add", "sub", "where")
-        return operand if index == 0 or not is_data else torch.zeros_like(operand) if torch.is_tensor(operand) else 0
+        if index == 1 and isinstance(operand, Tensor) and operand.is_floating_point():
+            return torch.zeros_like(operand)
+        is_number = isinstance(operand, float) or (isinstance(operand, int) and name in ("add", "sub", "where"))
+        return 0 if index == 1 and is_number else operand
 
     real, imag = (getattr(torch.ops.aten, name)(*tree_map(partial(part, index), args), **kwargs) for index in (0, 1))
     return Parts(real, imag) if isinstance(out, Tensor) else [*map(Parts, real, imag)]

@@ -10,13 +10,13 @@ from torch import Tensor
 
 from torchiva.core.branches import when
 from torchiva.core.replacement import replacing
-from torchiva.exporting import arithmetic, complex_numbers, indexing, numerics
+from torchiva.exporting import arithmetic, complex_numbers, indexing, numerics, products, reductions
 from torchiva.exporting.graph import to_model
 from torchiva.exporting.tracing import COMPLEX_RULES, REAL_RULES, branched, traced_input, value
 from torchiva.primitives import whitening
 from torchiva.primitives.packed import solve_packed
 
-REAL_RULES.update(arithmetic.RULES | indexing.RULES)
+REAL_RULES.update(arithmetic.RULES | indexing.RULES | products.RULES | reductions.RULES)
 COMPLEX_RULES.update(complex_numbers.RULES | numerics.RULES)
 REPLACEMENTS: dict[Callable, Callable] = {
     when: branched,

@@ -141,6 +141,12 @@ def _index_added(out: Tensor, x: Tensor, dim: int, index: Tensor, source: Tensor
     return sums.view(*rows.shape[:-1], -1).movedim(-1, dim) + x
 
 
+def _bagged(out: Any, x: Tensor, *settings: Any) -> list[Tensor]:
+    """Fixed bags of rows are a matrix, which the operator itself gives for the identity."""
+    weights = torch.ops.aten.embedding_bag(torch.eye(len(x)), *settings)[0]
+    return [(x.T @ weights.T).T, *out[1:]]
+
+
 RULES: dict[str, Any] = {
     **dict.fromkeys(RESHAPES.split(), lambda out, x, *_, **__: value(x).reshaped(out.shape)),
     "permute": lambda out, x, axes: value(x).permuted(axes),
@@ -165,5 +171,6 @@ RULES: dict[str, Any] = {
     "take_along_dim": _taken,
     "scatter": _scattered,
     "scatter_add": partial(_scattered, reduce="add"),
+    "embedding_bag": _bagged,
     "index_add": _index_added,
 }

@@ -19,12 +19,14 @@ from torchiva.streaming.stream import Stream
 DESCRIPTIONS = {
     "samples": "(channel, time): the next chunk, at any level. One that is not finite counts as silence.",
     "direction": "Azimuth and elevation in degrees. An elevation of NaN is searched for.",
-    "state": "Zeros at the start, and then the last call's next_state.",
+    "recent": "State: zeros at the start, and then the last call's next_recent.",
+    "learned": "State: zeros at the start, and then the last call's next_learned.",
     "speech": "(time,): the talker, as many samples as were given, latency samples late.",
     "presence": "The probability that the talker spoke in the last half second.",
-    "angles": "The azimuth and elevation that are aimed at now, in degrees.",
+    "angles": "The azimuth and elevation aimed at in the last block, in degrees.",
     "usable": "For each microphone, false while it is faulty and is left out.",
-    "next_state": "For the next call.",
+    "next_recent": "For the next call.",
+    "next_learned": "For the next call.",
 }
 
 
@@ -45,8 +47,9 @@ def export_stream(stream: Stream, path: str | PathLike[str], chunk: int | None =
             outputs = step(**{name: tensor[None] for name, tensor in inputs.items()})
             return {name: tensor[0] for name, tensor in outputs._asdict().items()}
 
-        samples, state = torch.zeros(stream.array.channel_count, step.chunk), torch.zeros(step.state_size)
-        model = export_function(single, samples=samples, direction=torch.zeros(2), state=state)
+        samples = torch.zeros(stream.array.channel_count, step.chunk)
+        recent, learned = map(torch.zeros, step.state_sizes)
+        model = export_function(single, samples=samples, direction=torch.zeros(2), recent=recent, learned=learned)
         _describe(model, stream, step)
         file.write(model.SerializeToString())
 
@@ -63,7 +66,7 @@ def _describe(model: onnx.ModelProto, stream: Stream, step: FlatStep) -> None:
         "channel_count": stream.array.channel_count,
         "channels": stream.array.channels,
         "positions": stream.array.positions.tolist(),
-        "state_size": step.state_size,
+        "state_sizes": step.state_sizes,
         "follow": stream.follow,
         "dereverb": stream.network.direct,
         "tensors": DESCRIPTIONS,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding_bag
 
 from torchiva.core.constants import constant, kept
 
@@ -11,7 +12,6 @@ from torchiva.core.constants import constant, kept
 LAYOUT = ((48, 1), (32, 2), (20, 4), (16, 8), (12, 16))
 WIDTHS = tuple(width for count, width in LAYOUT for _ in range(count))
 BANDS, BINS = len(WIDTHS), sum(WIDTHS)
-FEW_COLUMNS = 16  # up to which one product is quicker than a mean for each width
 
 
 @kept
@@ -36,17 +36,23 @@ def scaled_log(value: Tensor, slope: float, shift: float) -> Tensor:
 
 def band_mean(values: Tensor) -> Tensor:
     """(batch, BINS, ...) to (batch, BANDS, ...)."""
-    if (columns := values.shape[2:].numel()) <= FEW_COLUMNS:
-        means = values.reshape(len(values), BINS, columns).mT.contiguous() @ _band_weights(values)
-        return means.mT.reshape(len(values), BANDS, *values.shape[2:])
+    if values.numel() and not values.requires_grad:  # one operator, but it has no second derivative
+        rows, starts = _rows(values, len(values)), _first_rows(values, len(values))
+        return embedding_bag(rows, values.reshape(len(rows), -1), starts).view(-1, BANDS, *values.shape[2:])
     parts = values.split([count * width for count, width in LAYOUT], 1)
     return torch.cat([part.unflatten(1, shape).mean(2) for part, shape in zip(parts, LAYOUT, strict=True)], 1)
 
 
 @kept
-def _band_weights(like: Tensor) -> Tensor:
-    members = (band_of_bin(like)[:, None] == torch.arange(BANDS, device=like.device)).to(like.dtype)
-    return members / members.sum(0)
+def _rows(like: Tensor, batch: int) -> Tensor:
+    return torch.arange(batch * BINS, device=like.device)
+
+
+@kept
+def _first_rows(like: Tensor, batch: int) -> Tensor:
+    """(batch * BANDS,), where each band starts."""
+    widths = constant(like, WIDTHS, torch.long).repeat(batch)
+    return widths.cumsum(0) - widths
 
 
 def spread_over_bins(values: Tensor, bins: int, oversampling: int = 1) -> Tensor:

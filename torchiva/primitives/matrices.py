@@ -6,6 +6,7 @@ from functools import cache
 from importlib import import_module
 from types import ModuleType
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -49,10 +50,9 @@ def whitening(covariances: Tensor) -> Tensor:
     """The lower-triangular `W` for which `W C W^H = I`."""
     if not (covariances.is_complex() and suits_numba(covariances)):
         return inverse(torch.linalg.cholesky_ex(covariances).L)
-    stack = covariances.reshape(-1, *covariances.shape[-2:]).contiguous()
-    white = torch.zeros_like(stack)
-    hermitian_kernels().whitening(stack.numpy(force=True), white.numpy())
-    return white.view(covariances.shape)
+    stack = np.ascontiguousarray(covariances.numpy(force=True)).reshape(-1, *covariances.shape[-2:])
+    hermitian_kernels().whitening(stack, white := np.zeros_like(stack))
+    return torch.from_numpy(white.reshape(covariances.shape))
 
 
 def suits_numba(*tensors: Tensor) -> bool:

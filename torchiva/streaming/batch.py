@@ -101,7 +101,7 @@ class StreamBatch:
         """The azimuth and elevation at which this stream is aimed now, in degrees."""
         member = self._member(name)
         azimuth, elevation = member.state.angles(member.direction.expand(len(member.state.phase), -1))[member.row]
-        return float(azimuth), float(elevation)
+        return float(azimuth) % 360, float(elevation)
 
     def _member(self, name: Hashable) -> _Member:
         if name not in self._members:

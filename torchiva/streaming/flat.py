@@ -1,9 +1,8 @@
-"""A stream's step with all its state in one vector, for CUDA graphs and for export."""
+"""A stream's step with its state in two vectors, for CUDA graphs and for export."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -18,6 +17,7 @@ from torchiva.streaming.step import StepState
 from torchiva.streaming.stream import Stream
 
 CHUNKS_IN_BLOCK = 6  # by default, which makes 16 ms
+RECENT = 2  # the state's phase and history, which come first
 
 
 class StepOutputs(NamedTuple):
@@ -26,7 +26,7 @@ class StepOutputs(NamedTuple):
     Attributes:
         speech: (batch, chunk), the stream's latency late.
         presence: (batch,), the probability that the target spoke in the last half second.
-        angles: (batch, 2), the azimuth and elevation aimed at now.
+        angles: (batch, 2), the azimuth and elevation aimed at in the last block. They are zero before the first.
         usable: (batch, mic), false for the channels that are left out now.
     """
 
@@ -34,21 +34,26 @@ class StepOutputs(NamedTuple):
     presence: Tensor
     angles: Tensor
     usable: Tensor
-    next_state: Tensor
+    next_recent: Tensor
+    next_learned: Tensor
 
 
 class FlatStep:
-    """The step of `stream` as a pure function of three tensors with fixed shapes. It holds no state.
+    """The step of `stream` as a pure function of tensors with fixed shapes. It holds no state.
+
+    The state is two vectors: a small one that changes in every call, and a large one that changes once a block. Zeros
+    in both start a stream, whatever the others in the batch are doing.
 
     Args:
         chunk: Samples in each call. It must divide the block of 96 ms, and is a sixth of that by default.
 
     Attributes:
-        state_size: The length of each stream's state. A state of zeros starts a stream, whatever the others are doing.
+        state_sizes: The lengths of `recent` and `learned`.
 
     >>> from torchiva import Extractor, MicArray
     >>> step = FlatStep(Extractor(MicArray.linear(4, 0.08)).stream(0))
-    >>> step(torch.randn(1, 4, 256), torch.tensor([[60.0, 0.0]]), torch.zeros(1, step.state_size)).speech.shape
+    >>> state = [torch.zeros(1, size) for size in step.state_sizes]
+    >>> step(torch.randn(1, 4, 256), torch.tensor([[60.0, 0.0]]), *state).speech.shape
     torch.Size([1, 256])
     """
 
@@ -61,46 +66,52 @@ class FlatStep:
         self.step = stream.step_for(stream.network.head.weight.detach().float(), self.chunk)
         self.starts, self.layout = tree_flatten(self.step.start(1))
         self.first_parts = [part if part.any() else None for part in _parts(self.starts)]
-        self.sizes = [part.shape[1] for part in _parts(self.starts)]
-        self.state_size = sum(self.sizes) + 1  # the last entry is 1 after the first block
+        sizes = [part.shape[1] for part in _parts(self.starts)]
+        self.sizes = sizes[:RECENT], [*sizes[RECENT:], 1]  # the last entry is 1 after the first block
+        self.state_sizes = sum(self.sizes[0]), sum(self.sizes[1])
 
-    def __call__(self, samples: Tensor, direction: Tensor, state: Tensor) -> StepOutputs:
+    def __call__(self, samples: Tensor, direction: Tensor, recent: Tensor, learned: Tensor) -> StepOutputs:
         """It checks no values, so on a GPU it never waits for one.
 
         Args:
             samples: (batch, channel, chunk), all that the array records. With NaN in it, a chunk counts as silence.
             direction: (batch, 2), azimuth and elevation in degrees. An elevation of NaN is searched for.
-            state: (batch, state_size).
         """
-        shapes = samples.shape[1:], direction.shape[1:], state.shape[1:]
-        if shapes != (expected := ((self.array.channel_count, self.chunk), (2,), (self.state_size,))):
-            raise ValueError(f"expected a batch of each of the shapes {expected}, but got {tuple(map(tuple, shapes))}")
+        shapes = [tuple(tensor.shape[1:]) for tensor in (samples, direction, recent, learned)]
+        expected = [(self.array.channel_count, self.chunk), (2,), *((size,) for size in self.state_sizes)]
+        if shapes != expected:
+            raise ValueError(f"expected a batch of each of the shapes {expected}, but got {shapes}")
         piece = samples.index_select(1, constant(samples, tuple(self.array.channels), torch.long))
-        is_sound = piece.sum((1, 2), keepdim=True).abs() < torch.inf
+        piece = piece.where(piece.sum((1, 2), keepdim=True).abs() < torch.inf, 0)
+        speech, state = self.step.filtered(piece, self._unpacked(recent, learned))
+
+        def renewed(direction: Tensor, state: StepState) -> tuple[Tensor, ...]:
+            return self.step.renewed(self._stated(direction), state, self._packed)
+
+        is_due, inside = state.phase == self.step.block, (state.phase, *_readings(state), learned)
+        phase, presence, angles, usable, learned = when(is_due, renewed, (direction, state), inside)
+        return StepOutputs(speech, presence, angles, usable, torch.cat(_parts([phase, state.history]), 1), learned)
+
+    def _stated(self, direction: Tensor) -> Tensor:
+        """As the step takes it."""
         azimuth, elevation = direction.unbind(1)
         is_unknown = elevation.isnan()
-        searching = is_unknown & (self.array.grid.rank > 1)
-        stated = torch.stack(
-            [self.array.in_front(azimuth), elevation.where(~is_unknown, 0), searching.to(azimuth.dtype)], 1
-        )
-        speech, passed = self.step(piece.where(is_sound, 0), stated, self._unpacked(state), False)
-        recent = _parts([passed.phase, passed.history])  # the start of the state, which alone changes inside a block
-        inside = torch.cat([*recent, state[:, sum(self.sizes[: len(recent)]) :]], 1)
-        renew, is_due = partial(self.step.renewed, then=self._packed), passed.phase == self.step.block
-        return StepOutputs(speech, *when(is_due, renew, (stated, passed), (*_readings(passed, stated), inside)))
+        searching = (is_unknown & (self.array.grid.rank > 1)).to(azimuth.dtype)
+        return torch.stack([self.array.in_front(azimuth), elevation.where(~is_unknown, 0), searching], 1)
 
-    def _packed(self, state: StepState, stated: Tensor) -> tuple[Tensor, ...]:
-        return *_readings(state, stated), torch.cat(_parts([*tree_leaves(state), torch.ones_like(state.phase)]), 1)
+    def _packed(self, state: StepState) -> tuple[Tensor, ...]:
+        parts = _parts([*tree_leaves(state)[RECENT:], torch.ones_like(state.phase)])
+        return state.phase, *_readings(state), torch.cat(parts, 1)
 
-    def _unpacked(self, state: Tensor) -> StepState:
-        *pieces, has_started = state.split([*self.sizes, 1], 1)
-        is_new, pairs = 1 - has_started, zip(pieces, self.first_parts, strict=True)
+    def _unpacked(self, recent: Tensor, learned: Tensor) -> StepState:
+        pieces = recent.split(self.sizes[0], 1) + learned.split(self.sizes[1], 1)
+        is_new, pairs = 1 - pieces[-1], zip(pieces[:-1], self.first_parts, strict=True)
         parts = (piece if first is None else piece.addcmul(is_new, first) for piece, first in pairs)
         return tree_unflatten([_joined(parts, start) for start in self.starts], self.layout)
 
 
-def _readings(state: StepState, stated: Tensor) -> tuple[Tensor, ...]:
-    return state.presence, state.angles(stated), state.learned.monitor.choice.usable
+def _readings(state: StepState) -> tuple[Tensor, ...]:
+    return state.presence, state.learned.target.angles, state.learned.monitor.choice.usable
 
 
 def _parts(tensors: Sequence[Tensor]) -> list[Tensor]:

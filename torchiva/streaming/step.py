@@ -15,7 +15,6 @@ from torch.nn.functional import pad
 
 from torchiva.beamforming.fir import convolve_newest, kernel_spectrum
 from torchiva.core.branches import when
-from torchiva.core.precision import full_precision
 from torchiva.core.spans import rise
 from torchiva.streaming.adaptation import Adaptation, AdaptationState
 
@@ -28,12 +27,14 @@ class StepState(NamedTuple):
     Attributes:
         phase: (batch,), the samples of this block so far.
         history: (batch, mic, time), the newest samples.
-        kernels: (batch, 2, mic, freq), the transforms of the filters that are fading out and in.
+        kernels: (batch, mic, freq), the transforms of the filters.
+        fading: Those of the last block, which fade out at the start of this one.
     """
 
     phase: Tensor
     history: Tensor
     kernels: Tensor
+    fading: Tensor
     learned: AdaptationState
 
     @property
@@ -42,11 +43,11 @@ class StepState(NamedTuple):
         return self.learned.presence.detach().sigmoid()
 
     def angles(self, direction: Tensor) -> Tensor:
-        """The azimuth, from 0 to 360, and the elevation (batch, 2) aimed at when the caller gives this `direction`."""
+        """The azimuth and elevation (batch, 2) aimed at when the caller gives this `direction`."""
         angles = direction[:, :2]
         if steerer := self.learned.steerer:
             angles = steerer.course.angles.where((steerer.course.stated == direction).all(1, keepdim=True), angles)
-        return torch.stack([angles[:, 0] % 360, angles[:, 1]], 1)
+        return angles
 
 
 class Step:
@@ -64,44 +65,38 @@ class Step:
         filter_length = (adaptation.taps + 1) * hop
         self.size = filter_length + ROUND_SIZE * math.ceil((longest or self.block) / ROUND_SIZE)
         self.read = self.size + delay - self.lookahead  # how far back the filter's input starts
-        self.fade = pad(rise(hop // 2, like), (0, self.block - hop // 2), value=1)
+        self.fade_length = hop // 2
+        self.fade = pad(rise(self.fade_length, like), (0, self.block - self.fade_length), value=1)
         self.offsets = torch.arange(self.block, device=like.device)
 
     def start(self, batch: int) -> StepState:
         learned, positions = self.adaptation.start(batch), self.adaptation.positions
         history = positions.new_zeros(batch, positions.shape[1], max(self.read, self.adaptation.span))
-        return StepState(self.offsets.new_zeros(batch), history, self._kernel(learned).repeat(1, 2, 1, 1), learned)
+        kernels = self._kernels(learned)
+        return StepState(self.offsets.new_zeros(batch), history, kernels, kernels, learned)
 
-    def __call__(self, piece: Tensor, direction: Tensor, state: StepState, learn: bool) -> tuple[Tensor, StepState]:
-        """`piece` (batch, mic, time), which lies inside one block, to (batch, time) and the new state.
+    def filtered(self, piece: Tensor, state: StepState) -> tuple[Tensor, StepState]:
+        """The first half of the step: a `piece` (batch, mic, time) inside one block, to (batch, time)."""
+        (phase, history, kernels, fading, learned), count = state, piece.shape[-1]
+        history = torch.cat([history[..., count:], piece], -1)
+        spectrum = torch.fft.rfft(history.narrow(-1, -self.read, self.size))
+        samples = convolve_newest(spectrum, kernels, count)
+        samples = when(phase < self.fade_length, self._faded, (samples, spectrum, fading, phase), samples)
+        return samples, StepState(phase + count, history, kernels, fading, learned)
+
+    def renewed(self, direction: Tensor, state: StepState, then: Callable[[StepState], Any] = lambda new: new) -> Any:
+        """The second half, once a block is complete: learn from it, and start the next.
+
+        A block on which learning fails teaches nothing.
 
         Args:
             direction: (batch, 3), as `direction.py` has it.
-            learn: Whether the piece completes the block.
-        """
-        (phase, history, kernels, learned), count = state, piece.shape[-1]
-        history = torch.cat([history[..., count:], piece], -1)
-        with full_precision(piece):
-            old, new = convolve_newest(history.narrow(-1, -self.read, self.size), kernels, count).unbind(1)
-        samples = old.lerp(new, self.fade[phase[:, None] + self.offsets[:count]])
-        state = StepState(phase + count, history, kernels, learned)
-        return samples, self.renewed(direction, state) if learn else state
-
-    def renewed(self, direction: Tensor, state: StepState, then: Callable = lambda new, _: new) -> Any:
-        """Learn from the block that is now complete, and start the next. A block on which that fails teaches nothing.
-
-        Args:
-            then: Takes the new state and the direction, and gives the result. In an exported file, it saves a
-                copy of the state to do that before the choice between success and failure.
+            then: Is applied to the new state, before that failure is looked for. An exported file so copies it less.
         """
         learned = self.adaptation.step(state.history[..., -self.adaptation.span :], direction, state.learned)
-        kernels = torch.cat([state.kernels[:, 1:], self._kernel(learned)], 1)
-        new = StepState(torch.zeros_like(state.phase), state.history, kernels, learned)
-
-        def untaught(old: StepState, direction: Tensor) -> Any:
-            return then(old._replace(phase=0 * old.phase, kernels=old.kernels[:, 1:].repeat(1, 2, 1, 1)), direction)
-
-        return when(learned.has_failed, untaught, (state, direction), then(new, direction))
+        untaught = state._replace(phase=0 * state.phase, fading=state.kernels)
+        taught = untaught._replace(kernels=self._kernels(learned), learned=learned)
+        return when(learned.has_failed, then, (untaught,), then(taught))
 
     def through(
         self, chunk: Tensor, direction: Tensor, state: StepState, received: int
@@ -111,7 +106,8 @@ class Step:
         while first < chunk.shape[-1]:
             room = self.block - (received + first) % self.block
             piece = chunk[..., first : first + room]
-            samples, state = self(piece, direction, state, piece.shape[-1] == room)
+            samples, state = self.filtered(piece, state)
+            state = self.renewed(direction, state) if piece.shape[-1] == room else state
             first += room
             yield samples, state
 
@@ -122,6 +118,9 @@ class Step:
             parts.append(samples)
         return torch.cat(parts, -1), state
 
-    def _kernel(self, learned: AdaptationState) -> Tensor:
-        with full_precision(learned.filters):
-            return kernel_spectrum(learned.applied, self.lookahead, self.size)[:, None]
+    def _kernels(self, learned: AdaptationState) -> Tensor:
+        return kernel_spectrum(learned.applied, self.lookahead, self.size)
+
+    def _faded(self, samples: Tensor, spectrum: Tensor, fading: Tensor, phase: Tensor) -> Tensor:
+        count = samples.shape[1]
+        return convolve_newest(spectrum, fading, count).lerp(samples, self.fade[phase[:, None] + self.offsets[:count]])

@@ -34,6 +34,11 @@ class Target(NamedTuple):
     aim: Aim
     priors: Priors
 
+    @property
+    def angles(self) -> Tensor:
+        """(batch, 2), the azimuth and the elevation."""
+        return self.key[:, :2]
+
 
 class Aiming:
     """Keeps the `Target` of arrays at `positions` (batch or 1, mic, 3), for filters of so many `taps`."""
