@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from torchiva.core.checks import check_sample_rate
+from torchiva.core.memory import keep_freed_memory
 from torchiva.geometry.array import MicArray
 from torchiva.geometry.inputs import check_array
 
@@ -25,6 +26,7 @@ class ArrayModule(nn.Module):
         self._array, self.sample_rate = check_array(array), check_sample_rate(sample_rate)
         self.register_parameter("positions", array.learned if isinstance(array.learned, nn.Parameter) else None)
         self.register_load_state_dict_pre_hook(_keep_positions)
+        keep_freed_memory()
 
     @property
     def array(self) -> MicArray:
