@@ -12,7 +12,7 @@ from support import BOARD, BOARD_SPEC, LINE, LINE_SPEC, RATE, error, gain, heard
 
 from torchiva import Extractor, InformedIVA, Localizer, MicArray, Separator, pilots
 from torchiva.geometry.grid import DirectionGrid
-from torchiva.geometry.steering import angles_of, unit_vector
+from torchiva.geometry.steering import angle_between, angles_of, unit_vector
 from torchiva.io.audio import read_audio
 from torchiva.localization import detections
 from torchiva.localization.aiming import follow
@@ -194,6 +194,16 @@ def test_a_waveform_loss_on_the_separator_reaches_both_networks(lively):
         only_counts = "presence" in name or not parameter.requires_grad
         assert parameter.requires_grad != ("verifier" in name)
         assert only_counts or (parameter.grad.isfinite().all() and parameter.grad.any()), name
+
+
+@given(st.floats(0, 360), st.floats(1.5, 3), st.integers(20, 50), st.integers(3, 12), st.floats(45, 80))
+def test_a_walker_is_not_lost_in_a_pause_to_somebody_who_walks_behind(start, pace, quiet, pause, gap):
+    azimuths = start + pace * torch.arange(80.0)[:, None] - torch.tensor([0, gap, 0, 0])
+    strength = torch.tensor([0.9, 1, 0, 0]).repeat(80, 1)
+    strength[quiet : quiet + pause, 0] = 0
+    found = detections.Detections(BOARD.grid.slowness(unit_vector(azimuths, 0 * azimuths + 20))[None], strength[None])
+    path = follow(found, torch.tensor([start]), None, BOARD.grid)
+    assert angle_between(angles_of(path[0])[0], azimuths[:, 0])[5:-5].max() < 10
 
 
 @pytest.mark.parametrize(("pace", "end"), [(1.0, 134), (0.0, 60)])

@@ -38,6 +38,11 @@ class Faults(NamedTuple):
         """(batch, mic, frame), where a channel has nothing of its own to give."""
         return self.dead | self.unrelated | self.copied
 
+    @property
+    def audibly_swamped(self) -> Tensor:
+        """(batch, mic, frame). Infrasound alone does not count, as it lies under all speech."""
+        return self.swamped[:, :, 1:].any(2)
+
 
 def examine(waveform: Tensor, x: Tensor, gaps: Tensor, stft: STFT, lengths: Tensor) -> Faults:
     """From `waveform` (batch, mic, time) with a peak of 1, its spectrogram `x`, and `gaps` in metres."""

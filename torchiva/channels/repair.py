@@ -109,7 +109,7 @@ def repair(waveform: Tensor, positions: Tensor | None, sample_rate: int, lengths
             spare = stft.inverse(channels.of_reference(mended) * lone[:, None], samples) * valid[:, 0]
         if may_hold_any(~channels.usable):
             scaled, x = scaled * channels.usable[..., None], x * channels.usable[..., None, None]
-    spoilt = faults.swamped[:, :, 1:].any(2) | faults.thumps
+    spoilt = faults.audibly_swamped | faults.thumps
     found = faults.dead, faults.unrelated, spoilt, faults.copied, faults.original, faults.sign, faults.gain
     health = Health(*found, channels.usable, channels.reference, lone)
     return Repaired(scaled, x, peak, channels, channel_power(gram).amax(1) > AUDIBLE, spare, health)
@@ -124,7 +124,7 @@ def _triage(faults: Faults, frames: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     is_out = counts > LEFT_OUT * frames
     is_needed = (counts.argsort(stable=True).argsort() < 2) & (frames - counts > WINDOW) & (counts < HOPELESS * frames)
     lone = (faults.out & (is_out & is_needed)[..., None]).any(1)
-    avoided = is_out | (faults.swamped.any(2).sum(-1) > AVOIDED * frames)
+    avoided = is_out | (faults.audibly_swamped.sum(-1) > AVOIDED * frames)
     is_spare = avoided & ((~avoided).sum(1, keepdim=True) >= ENOUGH)
     return (is_out & ~is_needed) | is_spare, avoided, lone
 

@@ -19,6 +19,7 @@ FLAT = 0.08  # of an array's greatest extent; in a thinner dimension it hears no
 # Between neighbouring points, for lines, planes and solids. 0.12 is 7 degrees.
 SPACINGS = {1: 0.04, 2: 0.12, 3: 0.15}
 NEIGHBOURS = 19
+RISE = 2.5  # degrees between the elevations that are tried
 LEVEL = 0.98  # the upward part of a horizontal plane's normal, at least
 REACH = 1.12  # past 1, since sound that bends around a rigid body takes longer than a plane wave
 
@@ -72,6 +73,11 @@ class DirectionGrid:
     def neighbours_like(self, like: Tensor) -> Tensor:
         """(direction, NEIGHBOURS): the indices of each point's nearest, itself first, on the device of `like`."""
         return _neighbours(like, self)
+
+    def elevations_like(self, like: Tensor) -> Tensor:
+        """(elevation,) in degrees: those that the array can tell apart, with the device and precision of `like`."""
+        lowest, highest = (0, 0) if self.rank == 1 else sorted((0, 90 * self.upward)) if self.upward else (-90, 90)
+        return torch.arange(lowest, highest + RISE / 2, RISE, dtype=like.dtype, device=like.device)
 
     def slowness(self, direction: Tensor) -> Tensor:
         """The part (..., 3) of unit vectors (..., 3) that the array hears."""

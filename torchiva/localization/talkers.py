@@ -59,7 +59,7 @@ def choose_talkers(
     sources: list[Talker], detections: Detections, grid: DirectionGrid, count: int | None, least: float
 ) -> list[Talker]:
     """The `sources` with the `least` presence, or `count` of them: people first, and those who say most first."""
-    ranked = sorted(sources, key=lambda source: (-min(source.presence, TALKER), -float((source.activity**3).sum())))
+    ranked = sorted(sources, key=lambda source: (-min(source.presence, TALKER), -float(source.activity.sum())))
     if count is None:
         return [source for source in ranked if source.presence >= least][: MAX_SOURCES if least >= TALKER else None]
     talkers, silent = ranked[:count], torch.zeros_like(detections.strength[0, :, 0])
