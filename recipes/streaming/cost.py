@@ -20,7 +20,7 @@ from torchiva.streaming.batch import StreamBatch
 EXAMPLE = Path(__file__).parents[2] / "examples/live_onnx.py"
 CHUNK, BLOCK, PEAK = 256, 1536, 16_000
 SILENT, SHOWN = range(31, 36), (2, 30, 36, 60)  # minutes
-CROWD, CROWD_BLOCKS = 48, 200
+CROWD, CROWD_BLOCKS = 48, 170  # long enough for the search to settle, rest and go on
 
 
 def usage(process: int | str) -> tuple[float, float]:
@@ -53,10 +53,10 @@ def endurance(array: MicArray, mixture: torch.Tensor, target: torch.Tensor, pyth
     mixture, stream, rows = (mixture * PEAK / mixture.abs().max()).round(), Extractor(array).stream(60), []
     with tempfile.TemporaryDirectory() as folder:
         export_stream(stream, model := Path(folder, "stream.onnx"))
-        start, command = time.perf_counter(), [python, EXAMPLE, model, "60"]
+        command = [python, EXAMPLE, model, "60"]
         with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
             exchanged(process, silence := 0 * mixture[:, :BLOCK])
-            starting, gap = time.perf_counter() - start, 0.0
+            starting, gap = usage(process.pid)[0], 0.0
             stream.push(silence)
             for minute in range(1, 61):
                 before, times, qualities = usage(process.pid)[0], [], []
@@ -86,8 +86,8 @@ def endurance(array: MicArray, mixture: torch.Tensor, target: torch.Tensor, pyth
         f"On {machine()}, in CPU time, with the elevation searched for. Minutes {SILENT[0]} to {SILENT[-1]} are zeros. "
         "Pairs are the torch stream / the exported file in `examples/live_onnx.py`, as a process of its own.",
         table(header, rows),
-        f"Their SI-SDR never differs by more than {gap:.3f} dB. That process gives its first block {starting:.2f} s "
-        "after it is started.",
+        f"The largest difference in their SI-SDR is {gap:.3f} dB. That process takes {starting:.2f} CPU seconds to "
+        "start and give its first block.",
     ]
 
 

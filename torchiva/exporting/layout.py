@@ -89,12 +89,7 @@ def computed(op: str, inputs: Sequence[Node], out: Tensor, order: Axes | None = 
 def elementwise(op: str, values: Sequence[Value], out: Tensor) -> Value:
     """An operator that broadcasts. The result lies like the largest input."""
     values = [value.with_rank(out.ndim) for value in values]
-    order = list(leading(values).order)
-    for axis in (axis for axis, length in enumerate(out.shape) if length != 1 and axis not in order):
-        if not order or out.shape[axis] >= max(LONG, out.shape[order[-1]]):
-            order.append(axis)
-        else:
-            order.insert(next((place for place, other in enumerate(order) if other > axis), len(order) - 1), axis)
+    order = _completed(leading(values).order, out.shape)
     lengths = [out.shape[axis] for axis in order]
     full = [value.laid(order, lengths) for value in values if value.order and len(value.order) == len(order)]
     if len(full) == sum(bool(value.order) for value in values):  # nothing is broadcast but single numbers
@@ -109,6 +104,17 @@ def elementwise(op: str, values: Sequence[Value], out: Tensor) -> Value:
 def leading(values: Sequence[Value]) -> Value:
     """The one that would cost most to move. Constants are moved beforehand."""
     return max(values, key=lambda value: (not value.is_constant, prod(value.shape)))
+
+
+def _completed(known: Axes, shape: Axes) -> list[int]:
+    """An order for all of `shape`, from that of some axes. A long axis goes last, and others among their neighbours."""
+    order = list(known)
+    for axis in (axis for axis, length in enumerate(shape) if length != 1 and axis not in known):
+        if not order or shape[axis] >= max(LONG, shape[order[-1]]):
+            order.append(axis)
+        else:
+            order.insert(next((place for place, other in enumerate(order) if other > axis), len(order) - 1), axis)
+    return order
 
 
 def _matching_axes(before: Axes, after: Axes) -> Iterator[tuple[list[int], list[int]]]:

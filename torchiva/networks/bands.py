@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
-from torchiva.core.constants import constant, kept
+from torchiva.core.constants import constant, is_transforming, kept
 
 # (bands, bins in each): single bins up to 750 Hz, where harmonics tell voices apart, then widening up to 8 kHz.
 LAYOUT = ((48, 1), (32, 2), (20, 4), (16, 8), (12, 16))
@@ -36,7 +36,7 @@ def scaled_log(value: Tensor, slope: float, shift: float) -> Tensor:
 
 def band_mean(values: Tensor) -> Tensor:
     """(batch, BINS, ...) to (batch, BANDS, ...)."""
-    if values.numel() and not values.requires_grad:  # one operator, but it has no second derivative
+    if values.numel() and not (values.requires_grad or is_transforming()):  # quicker, but short of derivatives
         rows, starts = _rows(values, len(values)), _first_rows(values, len(values))
         return embedding_bag(rows, values.reshape(len(rows), -1), starts).view(-1, BANDS, *values.shape[2:])
     parts = values.split([count * width for count, width in LAYOUT], 1)

@@ -57,7 +57,7 @@ class Probes(NamedTuple):
         rows = (probes * norm(probes, 1).reciprocal()).conj().resolve_conj()
         cosines = (rows @ rows[..., :1, :].mH)[..., 0]
         likeness = band_mean(_squared(cosines)).mT[..., None]
-        return cls(white, rows @ white.mT.contiguous().mT, likeness)
+        return cls(white, rows @ white.mT.contiguous().mT, likeness)  # a product is quicker by columns
 
 
 class Aim(NamedTuple):
@@ -112,10 +112,9 @@ class Features:
         both = aim.diffuse, Probes.of(aim.steering, recorded, RECORDED_LOADING / self.count[..., 0])
         totals = self._total_powers(*(probes.whitening for probes in both))
         whitened = (totals / self.level).log()
+        changes = whitened - self._mean(whitened)
         cells = [scaled_log(self.level, *LEVEL), scaled_log(self.level / self.mean_level, *RELATIVE_LEVEL)]
-        for probes, total, change in zip(
-            both, totals.split(1, 1), (whitened - self._mean(whitened)).split(1, 1), strict=True
-        ):
+        for probes, total, change in zip(both, totals.split(1, 1), changes.split(1, 1), strict=True):
             cells += [self._logit(self._power(probes.filters) / total), change]
         beam = self._power(aim.steering[..., :1, :].conj()) / (self.count * self.total)
         cells += [self._logit(beam), scaled_log((1 + BEAM_MARGIN - beam).clamp_min(BEAM_FLOOR), *BEAM_RESIDUE)]

@@ -138,9 +138,8 @@ class Adaptation:
             assert prediction.priors is not None
             (estimate, goal), presence = prediction.estimates(output, mixture), timeline.peak(prediction.speaking)
             logs = torch.cat([prediction.confidence, prediction.priors[..., 0].mT], 2)
-            confidence, prior_frames = (
-                spread_over_bins(logs.exp(), output.shape[1]).mT.contiguous().split([BLOCK, 3], 1)
-            )
+            weights = spread_over_bins(logs.exp(), output.shape[1]).mT.contiguous()
+            confidence, prior_frames = weights[:, :BLOCK], weights[:, BLOCK:]
             probability = presence.detach().sigmoid() * audible
             pace = (IDLE_PACE * audible).add(probability, alpha=1 - IDLE_PACE)
             fit = state.fit.updated(delayed, goal.mT, confidence, pace, self.forget**pace * staying)

@@ -91,7 +91,7 @@ class Step:
 
         Args:
             direction: (batch, 3), as `direction.py` has it.
-            then: Is applied to the new state, before that failure is looked for. An exported file so copies it less.
+            then: Is applied to the new state, before that failure is looked for. That saves an exported file a copy.
         """
         learned = self.adaptation.step(state.history[..., -self.adaptation.span :], direction, state.learned)
         untaught = state._replace(phase=0 * state.phase, fading=state.kernels)
@@ -114,8 +114,9 @@ class Step:
     def run(self, chunk: Tensor, direction: Tensor, state: StepState, received: int) -> tuple[Tensor, StepState]:
         """All the samples (batch, time) from `through`, and its last state."""
         parts = [chunk[:, 0, :0]]
-        for samples, state in self.through(chunk, direction, state, received):  # noqa: B007, B020
+        for samples, after in self.through(chunk, direction, state, received):
             parts.append(samples)
+            state = after
         return torch.cat(parts, -1), state
 
     def _kernels(self, learned: AdaptationState) -> Tensor:
