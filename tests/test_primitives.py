@@ -19,6 +19,7 @@ from torchiva.primitives import (
     unfused,
     whitening,
 )
+from torchiva.primitives.composites import delayed_covariance, filter_delayed, load_items, normalize
 
 
 def complex_noise(*shape, device="cpu"):
@@ -45,7 +46,31 @@ def test_power_and_covariance_equal_their_definitions(device, mics, sources, fra
         assert error(actual, torch.einsum("bsft,bmft,bnft->sbfmn", weights[:, :, band_of_bin] + 0j, x, x.conj())) < 1e-5
 
 
-@given(st.integers(1, 9), st.integers(1, 3), st.integers(1, 150))
+@given(
+    st.sampled_from([1, 2, 5]), st.integers(1, 40), st.lists(st.integers(0, 20), min_size=1, max_size=6, unique=True)
+)
+def test_delayed_frames_equal_their_definitions(device, mics, frames, lags):
+    x, filters = (
+        complex_noise(2, mics, 3, frames, device=device),
+        complex_noise(2, 3, 5, len(lags) * mics, device=device),
+    )
+    z = torch.cat([torch.nn.functional.pad(x, (lag, 0))[..., :frames] for lag in lags], 1).transpose(1, 2)
+    weights = torch.rand(2, 3, 1, frames, device=device)
+    for actual in both_forms(delayed_covariance, to_planes(x), weights, tuple(lags)):
+        torch.testing.assert_close(actual, (z * weights) @ z.mH, atol=1e-4, rtol=1e-4)
+    for actual in both_forms(filter_delayed, filters, to_planes(x), tuple(lags)):
+        torch.testing.assert_close(from_planes(actual).transpose(1, 2), filters @ z, atol=1e-4, rtol=1e-4)
+
+
+@given(st.integers(1, 9), st.integers(1, 9), st.integers(1, 40), st.booleans())
+def test_small_matrices_fused_and_plain(size, width, bins, by_root):
+    square, rows = complex_noise(3, 2, bins, size, size), complex_noise(3, 2, bins, 1, size)
+    assert error(*both_forms(matmul, square.mH, complex_noise(3, 2, bins, size, width))) < 1e-5
+    assert error(*both_forms(load_items, square, torch.rand(2), 0.5)) < 1e-5
+    assert error(*both_forms(normalize, rows, 1j * rows.mH - rows.mH, by_root)) < 1e-5
+
+
+@given(st.sampled_from([*range(1, 10), 40]), st.integers(1, 3), st.integers(1, 150))
 def test_solve_with_a_zero_on_the_diagonal(device, size, width, count):
     matrices = (0.3 * complex_noise(count, size, size) / size).tril(-1) + torch.eye(size)
     matrices, columns = matrices.roll(1, 1).mT.to(device), complex_noise(count, size, width, device=device)
@@ -77,6 +102,8 @@ def test_threads_share_a_call(two_threads):
     planes, filters = to_planes(complex_noise(3, 4, 257, 500)), complex_noise(3, 257, 4, 4)
     assert error(*both_forms(power, filters, planes)) < 1e-5
     assert error(*both_forms(covariance, planes, torch.rand(3, 4, 1, 500))) < 1e-5
+    assert error(*both_forms(filter_delayed, filters, planes, (2,))) < 1e-5
+    assert error(*both_forms(solve, complex_noise(301, 30, 30) + 20 * torch.eye(30), complex_noise(30, 2))) < 1e-5
 
 
 @pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")

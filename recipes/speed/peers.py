@@ -120,6 +120,13 @@ def grid(race: Race) -> list[str]:
     ]
 
 
+def short_clips(race: Race) -> list[str]:
+    """The first column of `grid`, with one thread."""
+    found = race.fastest([Job("AuxIVA", mics, seconds=1, n_iter=GRID_ITERATIONS) for mics in MICS], thorough=False)
+    rows = [[mics, f"{peer.seconds / ours.seconds:.1f}"] for mics, (ours, peer) in zip(MICS, found, strict=True)]
+    return [table(["Microphones", "Ratio on 1 s"], rows)]
+
+
 def backward(race: Race) -> list[str]:
     rows = []
     for n_iter in (20, 40):

@@ -7,27 +7,37 @@ from pathlib import Path
 import torch
 
 from recipes.common import machine, report
-from recipes.speed import interfaces, peers
+from recipes.speed import interfaces, online, peers
+
+
+def everything(race: peers.Race, folder: Path, device: str) -> None:
+    card = "" if device == "cpu" else f"{torch.cuda.get_device_name(device)}, "
+    report(
+        __file__,
+        "# Speed",
+        f"`python -m recipes.speed.run --device {device}` on {card}{machine()}. One thread unless stated, 32-bit, "
+        "best of several runs. The input is two synthetic voices in a simulated room. Each rule runs blind, and "
+        "its time includes restoring the scale.",
+        *peers.rules(race),
+        *(peers.grid(race) if device == "cpu" else []),
+        *peers.backward(race),
+        *interfaces.modules(device),
+        *online.frame_by_frame(device),
+        *interfaces.training(folder, device),
+        *interfaces.command_line(folder),
+        name="results.md" if device == "cpu" else "results-cuda.md",
+    )
+
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
-    device = parser.parse_args().device
+    parser.add_argument("--rules", action="store_true", help="time only the rules, and print rather than save")
+    args = parser.parse_args()
     torch.set_num_threads(1)
-    card = "" if device == "cpu" else f"{torch.cuda.get_device_name(device)}, "
     with tempfile.TemporaryDirectory() as scratch:
-        race = peers.Race(folder := Path(scratch), device)
-        report(
-            __file__,
-            "# Speed",
-            f"`python -m recipes.speed.run --device {device}` on {card}{machine()}. One thread unless stated, 32-bit, "
-            "best of several runs. The input is two synthetic voices in a simulated room. Each rule runs blind, and "
-            "its time includes restoring the scale.",
-            *peers.rules(race),
-            *(peers.grid(race) if device == "cpu" else []),
-            *peers.backward(race),
-            *interfaces.modules(device),
-            *interfaces.training(folder, device),
-            *interfaces.command_line(folder),
-            name="results.md" if device == "cpu" else "results-cuda.md",
-        )
+        race = peers.Race(Path(scratch), args.device)
+        if args.rules:
+            print(*peers.rules(race), *peers.short_clips(race), *online.frame_by_frame(args.device), sep="\n\n")
+        else:
+            everything(race, Path(scratch), args.device)

@@ -8,6 +8,7 @@ from torchiva.bss.auxiliary import AuxiliaryRule
 from torchiva.bss.block import Block
 from torchiva.bss.source_models import SourceModel
 from torchiva.primitives import matmul, solve
+from torchiva.primitives.composites import normalize
 
 
 class AuxIVE(AuxiliaryRule):
@@ -41,7 +42,5 @@ class AuxIVE(AuxiliaryRule):
         return 1
 
     def advance(self, filters: Tensor, block: Block) -> Tensor:
-        mixing = matmul(block.mixture(), filters.mH)
-        mixing = mixing * matmul(filters, mixing).real.abs().rsqrt()
-        row = solve(self.covariances(filters, block)[0], mixing).mH
-        return row * matmul(row, mixing).real.reciprocal()
+        mixing = normalize(matmul(block.mixture(), filters.mH), filters, True)
+        return normalize(solve(self.covariances(filters, block)[0], mixing).mH, mixing, False)

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from torchiva.core.checks import MAX_MICROPHONES, Lengths, flatten_batch, for_each_item, require_finite, require_tensor
-from torchiva.primitives import covariance, load_diagonal, to_planes
+from torchiva.primitives import covariance, to_planes
+from torchiva.primitives.composites import load_items
 
 
 @dataclass
@@ -21,7 +22,7 @@ class Block:
         share: (batch, 1, 1, frame), each frame's weight in the mean over the block.
         pilot: (batch, source, freq or 1, frame), as power.
         steering: (batch, freq, mic).
-        loading: Added to covariances' diagonals, relative to their traces.
+        loading: (batch,), added to covariances' diagonals, relative to their traces.
         memory: The running averages, by name.
         rate: (batch, 1, 1, 1), how far this block moves those averages. None in the batch loop, which has no memory.
         remaining: The share of the batch loop's iterations that is still to come. Always 1 online.
@@ -31,7 +32,7 @@ class Block:
     share: Tensor
     pilot: Tensor | None
     steering: Tensor | None
-    loading: float | Tensor
+    loading: Tensor
     memory: dict[str, Tensor] = field(default_factory=dict)
     rate: Tensor | None = None
     remaining: float = 1.0
@@ -51,7 +52,7 @@ class Block:
 
     def loaded(self, covariances: Tensor) -> Tensor:
         """Made safe to invert, even with dead channels, a single source or silence."""
-        return load_diagonal(covariances, self.loading, torch.finfo(self.planes.dtype).eps ** 1.5)
+        return load_items(covariances, self.loading, torch.finfo(self.planes.dtype).eps ** 1.5)
 
     def mixture(self) -> Tensor:
         """The running `E[x x^H]`, loaded: (batch, freq, mic, mic)."""
@@ -100,7 +101,8 @@ def read_inputs(x: Tensor, sources: int, pilot: Tensor | None, steering: Tensor 
         pilot = flatten_batch(for_each_item(pilot, batch, "the pilot", 3), 3, ends)[0]
         require_finite(pilot, "the pilot")
         pilot = (pilot * pilot.conj()).real.to(planes.dtype) if pilot.is_complex() else pilot.to(planes.dtype).square()
-        pilot = torch.nn.functional.pad(pilot, (0, 0, 0, 0, 0, sources - pilot.shape[1]))
+        if pilot.shape[1] < sources:
+            pilot = torch.nn.functional.pad(pilot, (0, 0, 0, 0, 0, sources - pilot.shape[1]))
     if steering is not None:
         require_tensor(steering, "the steering vectors")
         if steering.shape[-2:] != (bins, mics):

@@ -12,8 +12,12 @@ from torchiva.bss.block import Block, Inputs, check_spectrogram, read_inputs
 from torchiva.bss.scaling import mixing_vectors, restore_scale
 from torchiva.channels.judge import judge
 from torchiva.core.checks import Lengths, flatten_batch, inside
+from torchiva.core.memory import keep_freed_memory
 from torchiva.core.precision import full_precision
-from torchiva.primitives import apply_filters, covariance, identity, inverse, load_diagonal, whitening
+from torchiva.primitives import covariance, identity, inverse, matmul, whitening
+from torchiva.primitives.composites import filter_delayed, load_items
+
+WHITENING_LOADING = 3e-6  # of the trace; with less, rounding spreads a lone source over the spare outputs
 
 
 class Separation(NamedTuple):
@@ -42,6 +46,7 @@ class Rule(nn.Module):
             raise ValueError(f"n_iter and reference cannot be negative, but got {n_iter} and {reference}")
         self.n_iter, self.reference = n_iter, reference
         self.source_model = source_models.resolve(source_model)
+        keep_freed_memory()
 
     def advance(self, filters: Tensor, block: Block) -> Tensor:
         """One update of `filters` (batch, freq, source, mic)."""
@@ -99,24 +104,28 @@ class Rule(nn.Module):
 
             # The rule sees `into @ x`. Whitening keeps 32-bit rounding small where microphones hear nearly the same.
             kept = usable[:, None, None].to(share.dtype)
-            into = back = identity(mixture).expand_as(mixture)
+            gains = kept * mean.rsqrt()
             if self.equivariant:
-                into = whitening(load_diagonal((mixture * kept * kept.mT / mean).detach(), 1e-6, 1e-6))
+                levelled = mixture.detach() * (gains * gains.mT).detach()
+                into = whitening(load_items(levelled, mean.new_full((len(mean),), WHITENING_LOADING), 1e-6))
                 back = inverse(into)
-            planes = apply_filters(into * (kept * mean.rsqrt()), planes)
+            else:
+                into = back = identity(mixture).expand_as(mixture)
+            planes = filter_delayed(into * gains, planes, (0,))
             steering = None if steering is None else steering * usable[:, None]
             block = Block(
                 planes,
                 share,
                 None if pilot is None else pilot / mean,
                 steering,
-                self.loading * torch.finfo(share.dtype).eps,
+                mean.new_full((len(mean),), self.loading * torch.finfo(share.dtype).eps),
             )
-            filters = self.initial_filters(usable, steering).to(x.dtype) @ back
+            filters = matmul(self.initial_filters(usable, steering).to(x.dtype).expand(-1, x.shape[-2], -1, -1), back)
             for done in range(self.n_iter):
                 block.remaining = 1 - done / self.n_iter
                 filters = self.advance(filters, block)
-            filters = restore_scale(filters @ into * kept, back @ mixing_vectors(filters, block.mixture), reference)
+            mixing = matmul(back, mixing_vectors(filters, block.mixture))
+            filters = restore_scale(matmul(filters, into) * kept, mixing, reference)
             del block, planes  # so that the output can take their memory
             sources = (filters @ flatten_batch(x, 3, ends)[0].transpose(1, 2)).transpose(1, 2)
         return Separation(*(part.reshape(batch + part.shape[1:]) for part in (sources, filters, reference)))

@@ -20,7 +20,9 @@ def mixing_vectors(filters: Tensor, mixture: Callable[[], Tensor], source: int |
     if filters.shape[-2] == filters.shape[-1]:
         return solve(filters, wanted)
     crossed = matmul(mixture(), filters.mH)
-    outputs = matmul(filters, crossed) * (1 + 8 * torch.finfo(filters.dtype).eps * identity(filters))
+    outputs = matmul(filters, crossed)
+    if filters.shape[-2] > 1:
+        outputs = outputs * (1 + 8 * torch.finfo(filters.dtype).eps * identity(filters))
     return matmul(crossed, solve(outputs, wanted))
 
 

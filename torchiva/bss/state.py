@@ -37,8 +37,8 @@ class OnlineState(NamedTuple):
         batch, bins, mics = frames[0].shape[0], frames[0].shape[1], frames[0].shape[2] // 2
         zeros = frames[0].new_zeros(batch)
         passing = zeros.new_zeros(batch, bins, sources, mics, dtype=torch.promote_types(zeros.dtype, torch.complex64))
-        passing[..., 0, reference] = 1
-        gram, waiting = passing.new_zeros(batch, mics, mics), tuple(part[..., :0] for part in frames)
+        passing[..., 0, reference].fill_(1)
+        gram, waiting = passing.new_zeros(batch, mics, mics), tuple(part[..., :0].detach().clone() for part in frames)
         return cls(passing, passing, zeros.long() + reference, {}, zeros, zeros.long(), gram, waiting)
 
     def detach(self) -> OnlineState:
@@ -51,7 +51,13 @@ class OnlineState(NamedTuple):
             waiting=tuple(part.detach() for part in self.waiting),
         )
 
-    def describe(self) -> str:
-        """The shapes and type that every call on one stream must share."""
-        pilot = tuple(self.waiting[1].shape[1:3]) if len(self.waiting) > 1 else None
-        return f"(batch, freq, source, mic) {tuple(self.filters.shape)} in {self.filters.dtype} with pilot {pilot}"
+    def check(self, frames: tuple[Tensor, ...], sources: int, block: int) -> None:
+        """Refuse to go on with planes and pilot, or with a rule, that this state's stream did not have."""
+        expected, found = _describe(frames, sources), _describe(self.waiting, self.filters.shape[2])
+        if expected != found or self.waiting[0].shape[-1] >= block:
+            raise ValueError(f"the state is from another stream: expected {expected}, got {found}")
+
+
+def _describe(frames: tuple[Tensor, ...], sources: int) -> str:
+    (batch, bins, rows, _), pilot = frames[0].shape, tuple(frames[1].shape[1:3]) if len(frames) > 1 else None
+    return f"(batch, freq, source, mic) {batch, bins, sources, rows // 2} in {frames[0].dtype} with pilot {pilot}"

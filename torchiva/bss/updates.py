@@ -14,18 +14,19 @@ from torch import Tensor
 from torchiva.bss.block import Block
 from torchiva.bss.scaling import mixing_vectors
 from torchiva.primitives import matmul, solve
+from torchiva.primitives.composites import normalize
 
 
 def iterative_projection(filters: Tensor, covariances: Tensor, block: Block) -> Tensor:
     """For each source, `w = V^-1 a` with `w^H V w = 1`, where `a` is its column of the mixing matrix (Ono, 2011)."""
-    each, mixing = covariances.unbind(), {}
+    each, mixing, filters = covariances.unbind(), {}, filters.clone()
     for source in _order(len(each), block):
         mixing[source] = mixing_vectors(filters, block.mixture, source)
-        filters = filters.clone()
-        filters[..., source, :] = solve(each[source], mixing[source])[..., 0].conj()
+        filters = filters.clone() if torch.is_grad_enabled() else filters  # the backward pass needs the old ones
+        filters.narrow(-2, source, 1).copy_(solve(each[source], mixing[source]).mH)
     # No filter's scale changes the others' updates, so all are scaled at once, by w^H V w = w^H a.
     columns = torch.stack([mixing[source] for source in sorted(mixing)], -3)
-    return filters * matmul(filters[..., None, :], columns)[..., 0].real.abs().rsqrt()
+    return normalize(filters.unsqueeze(-2), columns, True).squeeze(-2)
 
 
 def pairwise_projection(filters: Tensor, covariances: Tensor, block: Block) -> Tensor:

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import pad
 
 from torchiva.bss.block import check_spectrogram
 from torchiva.core.checks import Lengths, flatten_batch, inside, require_finite
+from torchiva.core.memory import keep_freed_memory
 from torchiva.core.precision import full_precision
-from torchiva.primitives import apply_filters, correlation, from_planes, load_diagonal, solve, to_planes, whitening
+from torchiva.primitives import covariance, from_planes, inverse, matmul, to_planes, whitening
+from torchiva.primitives.composites import delayed_covariance, filter_delayed, load_items, solve_definite
+from torchiva.primitives.matrices import suits_numba
 
 FRAMES_PER_UNKNOWN = 4  # with fewer, the prediction would fit the speech itself
-TURN = 1 - 1j
 CPU_VALUES, GPU_VALUES = 2**19, 2**27  # in the delayed frames that are held at once
 
 
@@ -40,6 +41,7 @@ class WPE(nn.Module):
         if not 0 <= floor < 1:
             raise ValueError(f"expected a floor from 0 up to, but not including, 1, but got {floor}")
         self.taps, self.delay, self.n_iter, self.floor = taps, delay, n_iter, floor
+        keep_freed_memory()
 
     def forward(self, x: Tensor, lengths: Lengths = None) -> Tensor:
         """(..., channel, freq, frame) to the same shape. `lengths` (...) are in frames."""
@@ -50,37 +52,33 @@ class WPE(nn.Module):
         require_finite(planes, "the spectrogram")
         ends = torch.full((batch,), frames, device=x.device) if ends is None else ends
         valid = inside(ends, frames).to(planes.dtype)[:, None, None]
-        used = inside(ends // (FRAMES_PER_UNKNOWN * mics), self.taps).flip(1).repeat(1, mics)[:, None]
-        step = max(1, (CPU_VALUES if x.is_cpu else GPU_VALUES) // max(1, planes[:, 0].numel() * self.taps))
+        used = inside(ends // (FRAMES_PER_UNKNOWN * mics), self.taps).repeat_interleave(mics, 1)[:, None]
+        values = planes[:, 0].numel() * (1 if suits_numba(planes) else self.taps)
+        step = max(1, (CPU_VALUES if x.is_cpu else GPU_VALUES) // max(1, values))
         with full_precision(planes):
             clean = torch.cat([self._bins(part, valid, used) for part in planes.split(step, 1)], 1)
         return from_planes(clean).reshape(x.shape)
 
     def _bins(self, planes: Tensor, valid: Tensor, used: Tensor) -> Tensor:
-        """`used` (batch, 1, mic * tap) marks the unknowns that each item has the frames for."""
+        """`used` (batch, 1, tap * mic) marks the unknowns that each item has the frames for."""
         eps, counts = torch.finfo(planes.dtype).eps, valid.sum(-1, keepdim=True).clamp_min(1)
+        mics, lags = planes.shape[2] // 2, tuple(range(self.delay, self.delay + self.taps))
         mean = planes.square().sum((2, 3), keepdim=True) / counts
         scale = mean.where(mean > 1e-30, 1).sqrt()
         heard = planes / scale
+        loading = planes.new_full((len(planes),), eps)
         # Any mix of the earlier frames predicts as well. A white one keeps 32-bit rounding small.
-        white = whitening(load_diagonal(correlation(heard, heard).detach(), 100 * eps, eps))
-        each_tap = torch.eye(self.taps, dtype=planes.dtype, device=planes.device)[:, None]
-        noise = ((self.floor / white.shape[-1] * white @ white.mH)[..., None, :, None] * each_tap).flatten(-2)
-        earlier, turned = (self._delayed(apply_filters(mix, heard)) for mix in (white, white * TURN))
+        mix = whitening(load_items(covariance(heard.detach(), valid)[0], 100 * loading, eps))
+        white, back = filter_delayed(mix, heard, (0,)), inverse(mix)
+        noise = self.floor / mics * matmul(mix, mix.mH)[..., None]
+        pairs = (used[..., None] & used[..., None, :]).to(mix.dtype)
         clean = heard
         for _ in range(self.n_iter):
             weights = valid / clean.square().sum(2, keepdim=True).clamp_min(self.floor + 10 * eps)
-            weighted = turned * weights
-            # The real part of TURN times a Hermitian matrix holds all of it, and takes half the arithmetic.
-            both = (weighted.unflatten(2, (2, -1)) @ earlier.unflatten(2, (2, -1)).mT).sum(2)
-            covariance = torch.complex(both + both.mT, both - both.mT) / 2
-            covariance = covariance + noise.flatten(2, 3) * weights.sum(-1, keepdim=True)
-            covariance = covariance * (used[..., None] & used[..., None, :])
-            filters = solve(load_diagonal(covariance, eps, eps), correlation(weighted, heard) * used[..., None] / TURN)
-            clean = heard - apply_filters(filters.mH, earlier)
+            crossed = delayed_covariance(white, weights, (0, *lags))[:, :, mics:]
+            present, past = crossed[..., :mics] * used[..., None], crossed[..., mics:] * pairs
+            each_tap = past.view(*past.shape[:2], self.taps, mics, self.taps, mics).diagonal(dim1=2, dim2=4)
+            each_tap += noise * weights.sum(-1)[..., None, None]
+            filters = solve_definite(load_items(past, loading, eps), present)
+            clean = heard - filter_delayed(matmul(back, filters.mH), white, lags)
         return clean * (valid * scale)
-
-    def _delayed(self, planes: Tensor) -> Tensor:
-        """(batch, freq, 2 * mic * tap, frame), the oldest tap first."""
-        padded = pad(planes, (self.delay + self.taps - 1, 0))
-        return padded.unfold(-1, planes.shape[-1], 1)[..., : self.taps, :].flatten(2, 3)

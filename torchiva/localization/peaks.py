@@ -27,6 +27,6 @@ def peaks(scores: Tensor, azimuths: Tensor, count: int) -> Tensor:
     summit = scores >= (scores[..., None, :] * neighbours).amax(-1)
     scores = scores.where(summit, scores - scores.amax(-1, keepdim=True))
     for _ in range(count):
-        found.append(azimuths[scores.argmax(-1)])
+        found.append(azimuths.take(scores.argmax(-1)))
         scores = scores.where(angle_between(azimuths, found[-1][..., None]) > PEAK_GAP, -torch.inf)
     return torch.stack(found, -1)

@@ -43,6 +43,7 @@ class SRPPHAT(ArrayModule):
         hop = round(0.032 * sample_rate)
         self.stft = stft or STFT(2 * hop, hop)
         self.azimuths = azimuth_grid(array, resolution)
+        self._grid = tuple(self.azimuths.tolist())
 
     def forward(self, waveform: Tensor, lengths: Lengths = None) -> Tensor:
         """The posterior (..., direction, frame) of `waveform` (..., channel, time). Each frame sums to 1."""
@@ -53,13 +54,14 @@ class SRPPHAT(ArrayModule):
 
     def locate(self, waveform: Tensor, n_sources: int = 1, lengths: Lengths = None) -> Tensor:
         """The azimuths (..., n_sources) that most frames point to, best first."""
-        return peaks(self.votes(waveform, lengths), self.azimuths, check_source_count(n_sources)) % 360
+        votes = self.votes(waveform, lengths)
+        return peaks(votes, constant(votes, self._grid), check_source_count(n_sources)) % 360
 
     def votes(self, waveform: Tensor, lengths: Lengths = None) -> Tensor:
         """(..., direction): each frame votes for its best direction, and clearer frames count for more."""
         response, valid = self._response(waveform, lengths)
         clarity = (response.amax(1, keepdim=True) - response.mean(1, keepdim=True)) * valid
-        azimuths = self.azimuths.to(response)
+        azimuths = constant(response, self._grid)
         winners = ((response == response.amax(1, keepdim=True)) * clarity.square()).sum(-1)
         votes = (winners[:, None] * (-((angle_between(azimuths[:, None], azimuths) / 5) ** 2)).exp()).sum(-1)
         return votes.reshape(*waveform.shape[:-2], len(azimuths))
@@ -72,9 +74,9 @@ class SRPPHAT(ArrayModule):
             flat = repaired.waveform.where(repaired.health.usable.sum(1)[:, None, None] > 1, flat)
         with full_precision(flat):
             phases, frequencies = phase_transform(self.stft(flat), self.stft, self.sample_rate)
-            steering = _steering(self.array, self.azimuths.to(flat)[None], flat.new_zeros(1), frequencies)
+            steering = _steering(self.array, constant(flat, self._grid)[None], flat.new_zeros(1), frequencies)
             response = power(steering.conj().expand(len(flat), -1, -1, -1), phases)[:, :, 0]
-        response = response.unflatten(1, (len(self.azimuths), -1)).amax(2) / (len(frequencies) * len(self.array) ** 2)
+        response = response.unflatten(1, (len(self._grid), -1)).amax(2) / (len(frequencies) * len(self.array) ** 2)
         ends = torch.full((len(flat),), flat.shape[-1], device=flat.device) if ends is None else ends
         return response, inside(self.stft.frame_count(ends), response.shape[-1])[:, None]
 

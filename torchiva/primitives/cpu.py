@@ -11,26 +11,40 @@ from itertools import pairwise
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from torchiva.primitives import kernels, plain
+from torchiva.primitives import kernels, matrix_kernels, plain
+from torchiva.primitives.tiling import Tiling, tiling
 
 MIN_WORK = 4_000_000  # multiply-adds that repay waking a thread
-MAX_UNKNOWNS = 16  # beyond which LAPACK solves faster
+MAX_ENTRIES = 2048  # in two matrices and their result, which take up to 128 bytes each on the stack
 
 
 def power(filters: Tensor, planes: Tensor, bands: Tensor | None, band_count: int) -> Tensor:
-    return _band_sums(kernels.power, filters, filters.shape[2], planes, bands, band_count)
+    _, _, sources, mics = filters.shape
+    shape = (0,) * mics, (0,) * min(sources, kernels.OUTPUTS)
+    return _band_sums(kernels.power, shape, filters, sources, planes, bands, band_count)
 
 
 def quadratic(matrices: Tensor, planes: Tensor, bands: Tensor | None, band_count: int) -> Tensor:
-    return _band_sums(kernels.quadratic, matrices, len(matrices), planes, bands, band_count)
+    return _band_sums(kernels.quadratic, (0,) * matrices.shape[-1], matrices, len(matrices), planes, bands, band_count)
 
 
 def covariance(planes: Tensor, weights: Tensor, bands: Tensor | None) -> Tensor:
-    batch, bins, mics, sources = planes.shape[0], planes.shape[1], planes.shape[2] // 2, weights.shape[1]
-    inputs = _array(planes), _array(weights), _band_of_bin(bands, weights.shape[2], bins)
-    out = np.empty((sources, batch, bins, mics, mics), np.complex64)
-    _spread(partial(kernels.covariance, *inputs, out), batch * bins, planes.numel() * mics * sources)
+    _, sources, band_count, frames = weights.shape
+    return _covariance(planes, weights, bands, band_count * frames, tiling(planes.shape[2] // 2, sources, (0,)))
+
+
+def delayed_covariance(planes: Tensor, weights: Tensor, lags: tuple[int, ...]) -> Tensor:
+    padded = pad(weights, (0, max(lags))).transpose(1, 2)
+    return _covariance(planes, padded, None, 1, tiling(planes.shape[2] // 2, 1, lags))[0]
+
+
+def filter_delayed(filters: Tensor, planes: Tensor, lags: tuple[int, ...]) -> Tensor:
+    batch, bins, sources, _ = filters.shape
+    inputs = _array(filters), _array(pad(planes, (max(lags), 0)) if any(lags) else planes), np.array(lags)
+    out = np.empty((batch, bins, 2 * sources, planes.shape[3]), np.float32)
+    _spread(partial(kernels.filter_delayed, *inputs, out), batch * bins, 2 * out.size * filters.shape[3])
     return torch.from_numpy(out)
 
 
@@ -43,21 +57,47 @@ def weighted_product(matrices: Tensor, planes: Tensor, weights: Tensor, bands: T
 
 
 def solve(matrices: Tensor, columns: Tensor) -> Tensor:
-    if matrices.shape[-1] > MAX_UNKNOWNS:
-        return plain.solve(matrices, columns)
-    return _on_stacks(kernels.solve, matrices, columns)
+    return _on_stacks("solve", matrices, columns)
 
 
 def matmul(left: Tensor, right: Tensor) -> Tensor:
-    return _on_stacks(kernels.matmul, left, right)
+    return _on_stacks("matmul", left, right)
+
+
+def load_items(matrices: Tensor, relative: Tensor, absolute: float) -> Tensor:
+    out, (bins, size, _) = _array(matrices).copy(), matrices.shape[-3:]
+    stack = out.reshape(-1, size, size)
+    matrix_kernels.load_items(stack, _array(relative), absolute, bins)
+    return torch.from_numpy(out)
+
+
+def normalize(vectors: Tensor, duals: Tensor, by_root: bool) -> Tensor:
+    out = _array(vectors).copy()
+    size = out.shape[-2] * out.shape[-1]
+    matrix_kernels.normalize(out.reshape(-1, size), _array(duals).reshape(-1, size), by_root)
+    return torch.from_numpy(out)
+
+
+def _covariance(planes: Tensor, weights: Tensor, bands: Tensor | None, weight_step: int, plan: Tiling) -> Tensor:
+    (batch, bins, _, frames), (sources, size, _) = planes.shape, plan.places.shape
+    inputs = _array(planes), _array(weights), _band_of_bin(bands, weights.shape[2], bins), weight_step
+    out = np.empty((sources, batch, bins, size, size), np.complex64)
+    _spread(partial(kernels.covariance, *inputs, *plan, out), batch * bins, 2 * out.size * frames)
+    return torch.from_numpy(out)
 
 
 def _band_sums(
-    kernel: Callable, matrices: Tensor, sources: int, planes: Tensor, bands: Tensor | None, band_count: int
+    kernel: Callable,
+    shape: tuple,
+    matrices: Tensor,
+    sources: int,
+    planes: Tensor,
+    bands: Tensor | None,
+    band_count: int,
 ) -> Tensor:
     """Threads would share a band, so each sums into an output of its own. That pays only when the output is small."""
-    batch, bins, rows, frames = planes.shape
-    inputs = _array(matrices), _array(planes), _band_of_bin(bands, band_count, bins), (0,) * (rows // 2)
+    batch, bins, _, frames = planes.shape
+    inputs = _array(matrices), _array(planes), _band_of_bin(bands, band_count, bins), shape
 
     def part(start: int, stop: int) -> np.ndarray:
         out = np.zeros((batch, sources, band_count, frames), np.float32)
@@ -68,19 +108,20 @@ def _band_sums(
     return torch.from_numpy(sum(others, total))
 
 
-def _on_stacks(kernel: Callable, left: Tensor, right: Tensor) -> Tensor:
-    first, second = _array(left), _array(right)
-    out = np.empty((*first.shape[:-1], second.shape[-1]), np.complex64)
-    (rows, inner), width = first.shape[-2:], second.shape[-1]
-    stacks = first.reshape(-1, rows, inner), second.reshape(-1, inner, width), out.reshape(-1, rows, width)
-    _spread(partial(kernel, *stacks), len(stacks[0]), 8 * first.size * width)
-    return torch.from_numpy(out)
+def _on_stacks(name: str, left: Tensor, right: Tensor) -> Tensor:
+    (*leading, rows, inner), width = left.shape, right.shape[-1]
+    if rows * inner + (rows + inner) * width > MAX_ENTRIES:
+        return getattr(plain, name)(left, right)
+    first, second = _array(left).reshape(-1, rows, inner), _array(right).reshape(-1, inner, width)
+    out = np.empty((len(first), rows, width), np.complex64)
+    _spread(partial(getattr(matrix_kernels, name), first, second, out), len(out), 2 * first.size * (inner + width))
+    return torch.from_numpy(out.reshape(*leading, rows, width))
 
 
 def _array(tensor: Tensor) -> np.ndarray:
     if tensor.is_conj():
         return np.conjugate(tensor.conj().numpy(force=True), order="C")
-    return np.ascontiguousarray(tensor.numpy(force=tensor.requires_grad or tensor.is_neg()))
+    return np.ascontiguousarray(tensor.numpy(force=True))
 
 
 def _band_of_bin(bands: Tensor | None, band_count: int, bins: int) -> np.ndarray:

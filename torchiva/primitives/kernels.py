@@ -1,17 +1,21 @@
-"""Numba kernels on float32 arrays. Each is serial and fills one range of its output, so threads can share a call.
+"""Numba kernels on planes. Each is serial and fills one range of its output, so threads can share a call.
 
-All of them stay in this file, because numba's cache does not notice a change in another one.
+Numba's cache does not notice a change in another file, so clear it after editing `vectors`.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
-from numba import complex64, float32, njit
+from numba import float32, njit, uint64
 
-LANES = 64  # small systems solved side by side, one in each vector lane
+from torchiva.primitives.vectors import WIDTH, inlined, load, prefetch, registers, splat, store, totals
+
+OUTPUTS = 4  # filtered together, to share each load of the input
+Count = tuple[int, ...]  # a tuple's length is known at compile time, so loops over it unroll
 
 
 def kernel(function: Callable) -> Callable:
@@ -31,59 +35,128 @@ def _row_times_frame(row: np.ndarray, x: np.ndarray, count: int, frame: int) -> 
     return real, imag
 
 
+@inlined
+def _add_product(sums: Any, output: int, factor: np.complex64, real: Any, imag: Any) -> None:
+    """`sums` holds the real parts of all `OUTPUTS`, and then their imaginary parts."""
+    by_real, by_imag = splat(factor.real), splat(factor.imag)
+    sums[output] = sums[output] + by_real * real - by_imag * imag
+    sums[OUTPUTS + output] = sums[OUTPUTS + output] + by_real * imag + by_imag * real
+
+
+@inlined
+def _prefetch_next_bin(planes: np.ndarray, at: int) -> None:
+    """Ask for the real and imaginary parts that lie one bin after `at`, while this bin keeps the processor busy."""
+    half = planes.shape[2] // 2 * planes.shape[3]
+    prefetch(planes, at + 2 * half)
+    prefetch(planes, at + 3 * half)
+
+
 @kernel
 def power(
-    filters: np.ndarray, planes: np.ndarray, bands: np.ndarray, mics: tuple[int, ...], out: np.ndarray,
+    filters: np.ndarray, planes: np.ndarray, bands: np.ndarray, shape: tuple[Count, Count], out: np.ndarray,
     start: int, stop: int,
 ) -> None:  # fmt: skip
-    """Add to `out` (batch, source, band, frame). The length of `mics` is a compile-time count, so that loop unrolls."""
-    bins, count = planes.shape[1], len(mics)
+    """Add to `out` (batch, source, band, frame). `shape` counts the microphones, and the sources taken together."""
+    (_, bins, _, frames), (_, sources, band_count, _) = planes.shape, out.shape
+    mics, together, sums = len(shape[0]), len(shape[1]), registers()
     for job in range(start, stop):
         item, bin_ = divmod(job, bins)
-        x = planes[item, bin_]
-        for source in range(filters.shape[2]):
-            w, total = filters[item, bin_, source], out[item, source, bands[bin_]]
-            for frame in range(x.shape[1]):
-                real, imag = _row_times_frame(w, x, count, frame)
-                total[frame] += real * real + imag * imag
+        for first in range(0, sources, together):
+            total = ((item * sources + first) * band_count + bands[bin_]) * frames
+            for t in range(0, frames, WIDTH):
+                for k in range(together):
+                    sums[k] = sums[OUTPUTS + k] = splat(0)
+                for mic in range(mics):
+                    at = (2 * mics * job + mic) * frames + t
+                    real, imag = load(planes, at, frames - t), load(planes, at + mics * frames, frames - t)
+                    _prefetch_next_bin(planes, at)
+                    for k in range(together):
+                        _add_product(sums, k, filters[item, bin_, uint64(min(first + k, sources - 1)), mic], real, imag)
+                for k in range(together):
+                    if first + k < sources:
+                        at, real, imag = total + k * band_count * frames + t, sums[k], sums[OUTPUTS + k]
+                        store(out, at, frames - t, load(out, at, frames - t) + real * real + imag * imag)
 
 
 @kernel
 def covariance(
-    planes: np.ndarray, weights: np.ndarray, bands: np.ndarray, out: np.ndarray, start: int, stop: int
-) -> None:
-    """Fill `out` (source, batch, freq, mic, mic). Sources go four at a time, to share each product of microphones."""
-    bins, count, last = planes.shape[1], planes.shape[2] // 2, weights.shape[1] - 1
+    planes: np.ndarray, weights: np.ndarray, bands: np.ndarray, weight_step: int, tiles: np.ndarray,
+    places: np.ndarray, shape: tuple[Count, Count, Count], out: np.ndarray, start: int, stop: int,
+) -> None:  # fmt: skip
+    """Fill `out` (source, batch, freq, n, n) by a `Tiling`, whose weights are `weight_step` floats apart."""
+    bins, sums = planes.shape[1], np.empty(len(tiles) * WIDTH, np.float32)
     for job in range(start, stop):
         item, bin_ = divmod(job, bins)
-        x, band = planes[item, bin_], bands[bin_]
-        for s0 in range(0, last + 1, 4):
-            s1, s2, s3 = min(s0 + 1, last), min(s0 + 2, last), min(s0 + 3, last)
-            for i in range(count):
+        first_weight = (item * weights.shape[1] * weights.shape[2] + bands[bin_]) * weights.shape[3]
+        for tile in range(len(tiles)):
+            found = _tile_sums(planes, job, weights, first_weight, weight_step, tiles, tile, shape)
+            store(sums, tile * WIDTH, WIDTH, found * splat(0.5))
+        for source in range(len(places)):
+            for i in range(places.shape[1]):
                 for j in range(i + 1):
-                    r0 = r1 = r2 = r3 = i0 = i1 = i2 = i3 = float32(0)
-                    if s0 == last:
-                        for t in range(x.shape[1]):
-                            weight = weights[item, s0, band, t]
-                            r0 += weight * (x[i, t] * x[j, t] + x[count + i, t] * x[count + j, t])
-                            i0 += weight * (x[count + i, t] * x[j, t] - x[i, t] * x[count + j, t])
-                    else:
-                        for t in range(x.shape[1]):
-                            real = x[i, t] * x[j, t] + x[count + i, t] * x[count + j, t]
-                            imag = x[count + i, t] * x[j, t] - x[i, t] * x[count + j, t]
-                            w0, w1 = weights[item, s0, band, t], weights[item, s1, band, t]
-                            w2, w3 = weights[item, s2, band, t], weights[item, s3, band, t]
-                            r0, r1, r2, r3 = r0 + w0 * real, r1 + w1 * real, r2 + w2 * real, r3 + w3 * real
-                            i0, i1, i2, i3 = i0 + w0 * imag, i1 + w1 * imag, i2 + w2 * imag, i3 + w3 * imag
-                    for source, real, imag in ((s3, r3, i3), (s2, r2, i2), (s1, r1, i1), (s0, r0, i0)):
-                        imag = imag if i != j else float32(0)
-                        out[source, item, bin_, j, i] = complex(real, -imag)
-                        out[source, item, bin_, i, j] = complex(real, imag)
+                    below, above = sums[places[source, i, j]], sums[places[source, j, i]]
+                    out[source, item, bin_, j, i] = complex(below + above, above - below)
+                    out[source, item, bin_, i, j] = complex(below + above, below - above)
+
+
+@inlined
+def _tile_sums(
+    planes: np.ndarray, job: int, weights: np.ndarray, first_weight: int, weight_step: int, tiles: np.ndarray,
+    tile: int, shape: tuple[Count, Count, Count],
+) -> Any:  # fmt: skip
+    """`sum_t weight (Re + Im)(x_i[t] conj(x_j[t + shift]))` for each of a tile's rows i, columns j and weights."""
+    rows, columns, depth = len(shape[0]), len(shape[1]), len(shape[2])
+    mics, frames = planes.shape[2] // 2, planes.shape[3]
+    row, column, shift, end = tiles[tile, 0], tiles[tile, 1], tiles[tile, 2], frames - max(0, tiles[tile, 2])
+    sums, scales = registers(), registers()
+    for index in range(WIDTH):
+        sums[index] = splat(0)
+    for t in range(max(0, -shift), end, WIDTH):
+        for k in range(depth):
+            scales[k] = load(weights, first_weight + tiles[tile, 3 + k] * weight_step + t, end - t)
+        for i in range(rows):
+            at = (2 * mics * job + row + i) * frames + t
+            real, imag = load(planes, at, end - t), load(planes, at + mics * frames, end - t)
+            if column == 0 and shift == 0:
+                _prefetch_next_bin(planes, at)
+            plus, minus = imag + real, imag - real
+            for j in range(columns):
+                at = (2 * mics * job + column + j) * frames + t + shift
+                product = plus * load(planes, at, end - t) + minus * load(planes, at + mics * frames, end - t)
+                for k in range(depth):
+                    sums[(i * columns + j) * depth + k] += scales[k] * product
+    return totals(sums)
+
+
+@kernel
+def filter_delayed(
+    filters: np.ndarray, padded: np.ndarray, lags: np.ndarray, out: np.ndarray, start: int, stop: int
+) -> None:
+    """Fill the planes `out`. `padded` are the input's planes, with zeros in front for the longest lag."""
+    (_, bins, rows, frames), length, sums = out.shape, padded.shape[3], registers()
+    mics, last = padded.shape[2] // 2, rows // 2 - 1
+    for job in range(start, stop):
+        item, bin_ = divmod(job, bins)
+        for first in range(0, last + 1, OUTPUTS):
+            for t in range(0, frames, WIDTH):
+                for k in range(2 * OUTPUTS):
+                    sums[k] = splat(0)
+                for tap in range(len(lags)):
+                    for mic in range(mics):
+                        at = (2 * mics * job + mic + 1) * length - frames + t - lags[tap]
+                        real, imag = load(padded, at, frames - t), load(padded, at + mics * length, frames - t)
+                        for k in range(OUTPUTS):
+                            factor = filters[item, bin_, uint64(min(first + k, last)), uint64(tap * mics + mic)]
+                            _add_product(sums, k, factor, real, imag)
+                for k in range(OUTPUTS):
+                    at = (job * rows + min(first + k, last)) * frames + t
+                    store(out, at, frames - t, sums[k])
+                    store(out, at + (last + 1) * frames, frames - t, sums[OUTPUTS + k])
 
 
 @kernel
 def quadratic(
-    matrices: np.ndarray, planes: np.ndarray, bands: np.ndarray, mics: tuple[int, ...], out: np.ndarray,
+    matrices: np.ndarray, planes: np.ndarray, bands: np.ndarray, mics: Count, out: np.ndarray,
     start: int, stop: int,
 ) -> None:  # fmt: skip
     """Add to `out` (batch, source, band, frame)."""
@@ -102,7 +175,7 @@ def quadratic(
 
 @kernel
 def weighted_product(
-    matrices: np.ndarray, planes: np.ndarray, weights: np.ndarray, bands: np.ndarray, mics: tuple[int, ...],
+    matrices: np.ndarray, planes: np.ndarray, weights: np.ndarray, bands: np.ndarray, mics: Count,
     out: np.ndarray, start: int, stop: int,
 ) -> None:  # fmt: skip
     """Add to `out`, which has the shape of `planes`."""
@@ -118,63 +191,3 @@ def weighted_product(
                     real, imag = _row_times_frame(row, x, count, frame)
                     reals[frame] += weight[frame] * real
                     imags[frame] += weight[frame] * imag
-
-
-@kernel
-def matmul(left: np.ndarray, right: np.ndarray, out: np.ndarray, start: int, stop: int) -> None:
-    for job in range(start, stop):
-        for i in range(left.shape[1]):
-            for j in range(right.shape[2]):
-                total = complex64(0)
-                for k in range(left.shape[2]):
-                    total += left[job, i, k] * right[job, k, j]
-                out[job, i, j] = total
-
-
-@kernel
-def solve(matrices: np.ndarray, columns: np.ndarray, out: np.ndarray, start: int, stop: int) -> None:
-    """Gauss-Jordan elimination with partial pivoting, on (system, n, n) and (system or 1, n, k)."""
-    size, width = columns.shape[1], columns.shape[1] + columns.shape[2]
-    rows = np.zeros((size, width, 2 * LANES), np.float32)  # real parts of all lanes, then imaginary parts
-    factor = np.zeros(2 * LANES, np.float32)
-    for first in range(start, stop, LANES):
-        used = min(LANES, stop - first)
-        for i in range(size):
-            for j in range(width):
-                source, column = (matrices, j) if j < size else (columns, j - size)
-                step = min(len(source) - 1, 1)
-                for lane in range(used):
-                    value = source[(first + lane) * step, i, column]
-                    rows[i, j, lane], rows[i, j, LANES + lane] = value.real, value.imag
-        for k in range(size):
-            for i in range(k + 1, size):
-                for lane in range(LANES):
-                    below = abs(rows[i, k, lane]) + abs(rows[i, k, LANES + lane])
-                    margin = below - abs(rows[k, k, lane]) - abs(rows[k, k, LANES + lane])
-                    factor[lane] = factor[LANES + lane] = margin
-                for j in range(k, width):
-                    for lane in range(2 * LANES):
-                        upper, lower, swap = rows[k, j, lane], rows[i, j, lane], factor[lane] > 0
-                        rows[k, j, lane], rows[i, j, lane] = (lower if swap else upper), (upper if swap else lower)
-            for lane in range(LANES):
-                real, imag = rows[k, k, lane], rows[k, k, LANES + lane]
-                scale = float32(1) / (real * real + imag * imag)
-                factor[lane], factor[LANES + lane] = real * scale, -imag * scale
-            for j in range(k + 1, width):
-                for lane in range(LANES):
-                    real, imag = rows[k, j, lane], rows[k, j, LANES + lane]
-                    rows[k, j, lane] = real * factor[lane] - imag * factor[LANES + lane]
-                    rows[k, j, LANES + lane] = real * factor[LANES + lane] + imag * factor[lane]
-            for i in range(size):
-                if i == k:
-                    continue
-                for j in range(k + 1, width):
-                    for lane in range(LANES):
-                        real, imag = rows[k, j, lane], rows[k, j, LANES + lane]
-                        by_real, by_imag = rows[i, k, lane], rows[i, k, LANES + lane]
-                        rows[i, j, lane] -= real * by_real - imag * by_imag
-                        rows[i, j, LANES + lane] -= real * by_imag + imag * by_real
-        for i in range(size):
-            for j in range(size, width):
-                for lane in range(used):
-                    out[first + lane, i, j - size] = complex(rows[i, j, lane], rows[i, j, LANES + lane])
