@@ -98,20 +98,18 @@ class Follower(NamedTuple):
     Attributes:
         target: (batch, track), 1 for the track that is theirs.
         claims: (batch, track), 1 for those that began within their reach while they were quiet.
-        votes: (batch, elevation), where a stream that does not follow gathers `elevation_votes`.
     """
 
     tracks: Tracks
     target: Tensor
     claims: Tensor
-    votes: Tensor
 
     @classmethod
     def start(cls, azimuth: Tensor, elevation: Tensor, grid: DirectionGrid) -> Follower:
         """At these angles (batch,)."""
         tracks = Tracks.at(grid.slowness(unit_vector(azimuth, elevation))[:, None].repeat(1, TRACKS, 1))
         first = (torch.arange(TRACKS, device=azimuth.device) == 0) + tracks.quiet
-        return cls(tracks, first, 0 * first, 0 * azimuth[:, None] * grid.elevations_like(azimuth))
+        return cls(tracks, first, 0 * first)
 
     @property
     def slowness(self) -> Tensor:
@@ -160,7 +158,7 @@ class Follower(NamedTuple):
         is_leaving = (way * (tracks.origin - self.slowness[:, None])).sum(-1) > 0
         wins = claims * (is_leaving & (way.norm(dim=-1) > WALKED))
         target = _largest(self.target + 2 * wins + 4 * has_sat_down)
-        return Follower(tracks, target, claims * (1 - target), self.votes)
+        return Follower(tracks, target, claims * (1 - target))
 
 
 def _largest(values: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from torchiva.geometry.steering import diffuse_coherence, steering_vectors
 from torchiva.networks.bands import BANDS, BINS, band_mean, band_of_bin, fit_bins, scaled_log
 from torchiva.networks.features import COHERENCES, COUNT, FLOOR, LOGIT_SLOPE, RECORDED_LOADING, Probes
 from torchiva.networks.history import History
-from torchiva.networks.steered import LOADING, SPECTRUM_FEATURES, TINY, _spectrum
+from torchiva.networks.steered import LOADING, SPECTRUM_FEATURES, TINY, spectrum_features
 from torchiva.primitives import covariance, identity, power
 
 CANDIDATE_FEATURES = SPECTRUM_FEATURES + 10
@@ -66,7 +66,7 @@ def candidate_features(
         ACTIVITY * (_likest_rival(diffuse, steering, activity[:, 0]) - 0.5),
         scaled_log(count, *COUNT),
     ]
-    spectrum, _ = _spectrum((powers + TINY).sqrt(), count[None], History())
+    spectrum, _ = spectrum_features((powers + TINY).sqrt(), count[None], History())
     own = torch.stack(torch.broadcast_tensors(*features), -1).transpose(1, 2)
     return torch.cat([spectrum.expand(len(own), -1, -1, -1), own], -1)
 

@@ -144,7 +144,7 @@ class MaskNetwork(nn.Module):
         return {"widths": self.widths, "passes": self.passes, "live": self.priors is not None, "direct": self.direct}
 
     def _input(self, features: Tensor) -> Tensor:
-        return features.to(self.head.weight.dtype).movedim(1, -1)
+        return features.to(self.head.weight.dtype).movedim(1, -1).contiguous()
 
 
 def _upgrade_format_1(network: MaskNetwork, state: dict[str, Tensor], prefix: str, *_: Any) -> None:

@@ -80,7 +80,7 @@ class Cells:
         self.steering = steering
         real, imag = fit_bins(planes).chunk(2, 2)
         magnitude = (real.square().addcmul(imag, imag) + TINY).sqrt()
-        self.spectrum, self.audible = _spectrum(magnitude, steering.mics, history)
+        self.spectrum, self.audible = spectrum_features(magnitude, steering.mics, history)
         # The phase transform, whitening, and unit length again: each cell is then a direction alone.
         phases = ((part[:, USED_BINS] / magnitude[:, USED_BINS]).unflatten(1, (-1, GROUP)) for part in (real, imag))
         self.real, self.imag = _unit(*(steering.whitening[:, :, None] @ part for part in phases))
@@ -116,7 +116,7 @@ def _product(left: Tensor, right: Tensor) -> Tensor:
     return rows.unflatten(1, (len(left), -1)).transpose(0, 1).contiguous()
 
 
-def _spectrum(magnitude: Tensor, count: Tensor, history: History) -> tuple[Tensor, Tensor]:
+def spectrum_features(magnitude: Tensor, count: Tensor, history: History) -> tuple[Tensor, Tensor]:
     """The log of each band's power over its usual one, over the frame's, and over the usual frame's.
 
     The fourth feature is how unevenly the microphones hear a cell, which tells reverberation from direct sound.

@@ -12,8 +12,9 @@ from torchiva.core.branches import when
 from torchiva.core.stft import mask_stft
 from torchiva.geometry.grid import DirectionGrid
 from torchiva.geometry.steering import angles_of, unit_vector
-from torchiva.localization.aiming import Follower, best_elevation, elevation_votes
+from torchiva.localization.aiming import best_elevation, elevation_votes
 from torchiva.localization.detections import Detections, detect
+from torchiva.localization.following import Follower
 from torchiva.networks.history import History
 from torchiva.networks.steered import BLOCK, Cells, Steering
 from torchiva.primitives import to_planes
@@ -30,12 +31,14 @@ class Course(NamedTuple):
     Attributes:
         stated: (batch, 3), the caller's direction.
         angles: (batch, 2), the azimuth and elevation in use.
+        votes: (batch, elevation), for the elevation of a talker who is not followed.
         resting: (batch,), the blocks until the search for an elevation goes on.
     """
 
     stated: Tensor
     angles: Tensor
     follower: Follower
+    votes: Tensor
     resting: Tensor
 
 
@@ -62,7 +65,9 @@ class Steerer:
     def start(self, usable: Tensor) -> SteererState:
         """Aimed along +x, until the first step turns it. Listening to silence shows the shapes of the history."""
         stated = self.positions.new_zeros(len(usable), 3)
-        course = Course(stated, stated[:, :2], Follower.start(stated[:, 0], stated[:, 1], self.grid), stated[:, 0])
+        follower = Follower.start(stated[:, 0], stated[:, 1], self.grid)
+        votes = stated[:, :1] * self.grid.elevations_like(stated)
+        course = Course(stated, stated[:, :2], follower, votes, stated[:, 0])
         silence = stated.new_zeros(*usable.shape, self.stft.hop + 1, BLOCK, dtype=stated.dtype.to_complex())
         return SteererState(course, tuple(map(torch.zeros_like, self._detect(silence, usable, ())[1])))
 
@@ -83,9 +88,11 @@ class Steerer:
         """The caller has aimed anew. A small turn keeps the elevation that was found."""
         azimuth, elevation, searching = stated.unbind(1)
         kept = (-((self._gap(stated[:, :2], course.stated[:, :2]) / (6 * DEAD_BAND)) ** 4)).exp()
-        follower = Follower.start(azimuth, elevation, self.grid)._replace(votes=course.follower.votes * kept)
-        elevation = best_elevation(follower.votes, self.grid).where(searching > 0, elevation)
-        return Course(stated, torch.stack([azimuth, elevation], 1), follower, course.resting * (kept[:, 0] > 0.5))
+        follower, votes = Follower.start(azimuth, elevation, self.grid), course.votes * kept
+        elevation = best_elevation(votes, self.grid).where(searching > 0, elevation)
+        return Course(
+            stated, torch.stack([azimuth, elevation], 1), follower, votes, course.resting * (kept[:, 0] > 0.5)
+        )
 
     def _listened(self, x: Tensor, usable: Tensor, course: Course, history: tuple[Tensor, ...]) -> SteererState:
         detections, history = self._detect(x, usable, history)
@@ -103,11 +110,10 @@ class Steerer:
 
     def _searched(self, detections: Detections, course: Course) -> Course:
         azimuth = course.stated[:, 0]
-        votes = course.follower.votes + elevation_votes(detections, azimuth, self.grid)
+        votes = course.votes + elevation_votes(detections, azimuth, self.grid)
         is_settled = (votes.amax(1) > SETTLED).to(votes.dtype)
-        follower = course.follower._replace(votes=votes / (1 + is_settled[:, None]))
         angles = torch.stack([azimuth, best_elevation(votes, self.grid)], 1)
-        return Course(course.stated, angles, follower, REST * is_settled)
+        return course._replace(angles=angles, votes=votes / (1 + is_settled[:, None]), resting=REST * is_settled)
 
     def _detect(self, x: Tensor, usable: Tensor, earlier: tuple[Tensor, ...]) -> tuple[Detections, tuple[Tensor, ...]]:
         steering, history = when(~usable.all(1), self._steering, (usable,), self.whole), History(earlier)

@@ -30,7 +30,10 @@ class DirectionsTraining(Training):
         super().__init__(network.requires_grad_(True), learning_rate, total_steps)
 
     def forward(self, batch: Example) -> tuple[Tensor, dict[str, Tensor]]:
-        """Items go one by one, as each array has a grid of its own."""
+        """Items go one by one, as each array has a grid of its own.
+
+        The verifier's loss gives only a gradient. Its value grows with the sources found, so it cannot rank weights.
+        """
         rows = []
         for parts in zip(*batch, strict=True):
             item = Example(*(part[None] for part in parts))
@@ -39,7 +42,7 @@ class DirectionsTraining(Training):
             rows.append((loss[None], verifying[None], overlap, verdicts))
         losses, verifying, overlaps, verdicts = map(torch.cat, zip(*rows, strict=True))
         figures = {"cross_entropy": losses.detach(), "overlap": overlaps, "verdicts": verdicts}
-        return (losses + verifying).mean(), figures
+        return (losses + verifying - verifying.detach()).mean(), figures
 
 
 def supervise(network: LocalizerNetwork, item: Example) -> tuple[Tensor, Tensor, Prediction, DirectionGrid]:
