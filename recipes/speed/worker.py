@@ -118,4 +118,5 @@ def measure(library: str, job: dict, device: str) -> dict:
 
 
 if __name__ == "__main__":
+    np.empty(31 * 2**20, np.uint8)  # as `keep_freed_memory` does for our modules, so that the peers gain from it too
     print(json.dumps([measure(sys.argv[1], job, sys.argv[2]) for job in json.load(sys.stdin)]))
