@@ -124,7 +124,12 @@ def short_clips(race: Race) -> list[str]:
     """The first column of `grid`, with one thread."""
     found = race.fastest([Job("AuxIVA", mics, seconds=1, n_iter=GRID_ITERATIONS) for mics in MICS], thorough=False)
     rows = [[mics, f"{peer.seconds / ours.seconds:.1f}"] for mics, (ours, peer) in zip(MICS, found, strict=True)]
-    return [table(["Microphones", "Ratio on 1 s"], rows)]
+    return [
+        "## Short clips",
+        f"AuxIVA's ratio to the fastest peer on 1 s, for {GRID_ITERATIONS} iterations at 512/256. `--grid` measures "
+        "other lengths, batches and two threads too.",
+        table(["Microphones", "Ratio"], rows),
+    ]
 
 
 def backward(race: Race) -> list[str]:

@@ -10,16 +10,16 @@ from recipes.common import machine, report
 from recipes.speed import interfaces, online, peers
 
 
-def everything(race: peers.Race, folder: Path, device: str) -> None:
+def everything(race: peers.Race, folder: Path, device: str, grid: bool) -> None:
     card = "" if device == "cpu" else f"{torch.cuda.get_device_name(device)}, "
     report(
         __file__,
         "# Speed",
-        f"`python -m recipes.speed.run --device {device}` on {card}{machine()}. One thread unless stated, 32-bit, "
+        f"`python -m recipes.speed.run --device {device}{' --grid' * grid}` on {card}{machine()}. One thread unless stated, 32-bit, "
         "best of several runs. The input is two synthetic voices in a simulated room. Each rule runs blind, and "
         "its time includes restoring the scale.",
         *peers.rules(race),
-        *(peers.grid(race) if device == "cpu" else []),
+        *(peers.grid(race) if grid else peers.short_clips(race)),
         *peers.backward(race),
         *interfaces.modules(device),
         *online.frame_by_frame(device),
@@ -33,6 +33,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--rules", action="store_true", help="time only the rules, and print rather than save")
+    parser.add_argument("--grid", action="store_true", help="add long clips, batches and two threads: 20 minutes more")
     args = parser.parse_args()
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as scratch:
@@ -40,4 +41,4 @@ if __name__ == "__main__":
         if args.rules:
             print(*peers.rules(race), *peers.short_clips(race), *online.frame_by_frame(args.device), sep="\n\n")
         else:
-            everything(race, Path(scratch), args.device)
+            everything(race, Path(scratch), args.device, args.grid)
