@@ -11,14 +11,18 @@ from hypothesis import strategies as st
 from support import BOARD, BOARD_SPEC, LINE, LINE_SPEC, RATE, error, gain, heard, run, through, voices, write
 
 from torchiva import Extractor, InformedIVA, Localizer, MicArray, Separator, pilots
+from torchiva.core.spans import Audio
 from torchiva.geometry.grid import DirectionGrid
 from torchiva.geometry.steering import angle_between, angles_of, unit_vector
 from torchiva.io.audio import read_audio
 from torchiva.localization import detections
 from torchiva.localization.aiming import follow
+from torchiva.localization.talkers import Talker
+from torchiva.localization.verification import verified
 from torchiva.networks.candidates import candidate_features
 from torchiva.networks.history import History
 from torchiva.networks.localizer import bump
+from torchiva.networks.speech import Verdict
 from torchiva.networks.steered import Cells, Steering
 from torchiva.simulation import random_array
 from torchiva.training.sources import synthetic_noise
@@ -91,6 +95,20 @@ def test_what_the_verifier_sees_follows_the_order_of_the_sources(seed):
     array, order = (BOARD.positions.float()[None], torch.ones(1, 4, dtype=torch.bool)), [2, 0, 1]
     features = candidate_features(planes, *array, slowness, activity, 15.625)
     assert error(candidate_features(planes, *array, slowness[order], activity[order], 15.625), features[order]) < 1e-4
+
+
+def test_a_brief_source_must_be_surer_in_a_long_recording(lively):
+    def verifier(features, activity):
+        return Verdict(torch.full((len(features),), 2.0), None, None)
+
+    def presence(seconds, blocks):
+        activity, direction = 0.8 * (torch.arange(seconds * RATE // 1536) < blocks), torch.tensor([1.0, 0, 0])
+        source = Talker(direction, direction.expand(len(activity), 3), activity, 0.8)
+        audio = Audio.of(lively.mixture.repeat(1, 6)[:, : seconds * RATE])
+        return verified(verifier, [source], audio, BOARD, RATE)[0].presence
+
+    assert presence(5, blocks=3) == pytest.approx(0.88, abs=0.01)
+    assert presence(60, blocks=3) < 0.6 and presence(60, blocks=50) > 0.85
 
 
 def test_a_strong_reflection_is_no_second_talker():

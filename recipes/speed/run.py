@@ -12,10 +12,11 @@ from recipes.speed import interfaces, online, peers
 
 def everything(race: peers.Race, folder: Path, device: str, grid: bool) -> None:
     card = "" if device == "cpu" else f"{torch.cuda.get_device_name(device)}, "
+    options = f"--device {device}" + " --grid" * grid
     report(
         __file__,
         "# Speed",
-        f"`python -m recipes.speed.run --device {device}{' --grid' * grid}` on {card}{machine()}. One thread unless stated, 32-bit, "
+        f"`python -m recipes.speed.run {options}` on {card}{machine()}. One thread unless stated, 32-bit, "
         "best of several runs. The input is two synthetic voices in a simulated room. Each rule runs blind, and "
         "its time includes restoring the scale.",
         *peers.rules(race),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -23,6 +24,7 @@ from torchiva.primitives import to_planes
 BEYOND_DOUBT = 0.92  # the strength from which a source is a person with no more ado
 EXCERPT_BLOCKS = 66  # the most that the verifier hears at once: 6 s
 EXCERPTS = 3  # of each source, those in which it is most active
+BRIEF_SECONDS, MOST_CHANCES = 1.5, 10  # of talk time, and of excerpts that count against a brief source
 HEARD = 0.1  # the activity that a source must reach in an excerpt
 
 
@@ -44,7 +46,10 @@ def verified(
         rows = weights[:, number].nonzero()[:, 0].tolist()
         asked = [doubtful[row] for row in rows]
         logits[rows, number] = _judge(verifier, sources, asked, excerpts[number], audio, array, sample_rate)
-    presence = dict(zip(doubtful, ((weights * logits).sum(1) / weights.sum(1)).sigmoid().tolist(), strict=True))
+    # A passing echo has had a chance in each excerpt, so a brief source must be that much surer in a long recording.
+    brevity = weights.new_tensor([math.exp(-sources[index].seconds / BRIEF_SECONDS) for index in doubtful])
+    verdicts = (weights * logits).sum(1) / weights.sum(1) - brevity * math.log(min(len(excerpts), MOST_CHANCES))
+    presence = dict(zip(doubtful, verdicts.sigmoid().tolist(), strict=True))
     return [source._replace(presence=presence.get(index, source.presence)) for index, source in enumerate(sources)]
 
 
