@@ -65,5 +65,8 @@ if __name__ == "__main__":
         f"{total} words. The recogniser is `{MODEL}`. The references are model-labelled: they are its own transcripts "
         "of the dry speech. Words count only for the right speaker, under the best pairing.",
         table(["Front end", "Word error"], [[name, f"{count / total:.1%}"] for name, count in wrong.items()]),
+        "A noise that holds speech, such as a café, can get a track. The recogniser may repeat itself on it for "
+        "hundreds of words, which all count as errors. Guided source separation is told who is there,"
+        " and so has no such track.",
         name="words.md",
     )
