@@ -101,5 +101,9 @@ def inside(lengths: Tensor, size: int) -> Tensor:
 
 
 def either(flags: Tensor, chosen: Tree, other: Tree) -> Tree:
-    """Of two like trees of tensors (batch, ...), the `chosen` one for the items whose `flags` (batch,) are set."""
-    return tree_map(lambda first, second: first.where(flags.view(-1, *[1] * (first.ndim - 1)), second), chosen, other)
+    """Of two like trees of tensors, the `chosen` one where `flags` are set. Those span the tensors' first axes."""
+
+    def choose(first: Tensor, second: Tensor) -> Tensor:
+        return first.where(flags.view(*flags.shape, *[1] * (first.ndim - flags.ndim)), second)
+
+    return tree_map(choose, chosen, other)

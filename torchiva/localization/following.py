@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchiva.core.checks import either
 from torchiva.geometry.grid import DirectionGrid
 from torchiva.geometry.steering import unit_vector
 from torchiva.localization.detections import Detections
@@ -134,7 +135,7 @@ class Follower(NamedTuple):
         newcomer, evidence = (_largest(strangers)[..., None] * found).sum(2), strangers.amax(2)
         is_spare = _largest(-moved.evidence.masked_fill(is_start | (self.target > 0), torch.inf)) > 0
         is_born, born = is_spare & (evidence > 0), Tracks.at(newcomer)._replace(evidence=evidence)
-        tracks = Tracks(*(new.where(_like(is_born, new), old) for new, old in zip(born, moved, strict=True)))
+        tracks = either(is_born, born, moved)
         claims = self._claims(moved, newcomer).where(is_born, self.claims)
         has_sat_down = is_start & (self.tracks.evidence < KNOWN) & (tracks.evidence >= KNOWN)
         return self._identified(tracks, claims, has_sat_down)
@@ -165,7 +166,3 @@ def _largest(values: Tensor) -> Tensor:
     """1 at the first maximum along the last axis, and 0 elsewhere."""
     places = torch.arange(values.shape[-1], device=values.device)
     return (places == values.argmax(-1, keepdim=True)).to(values.dtype)
-
-
-def _like(flags: Tensor, values: Tensor) -> Tensor:
-    return flags[..., None] if values.ndim > flags.ndim else flags

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchiva.geometry.steering import diffuse_coherence, steering_vectors
 from torchiva.networks.bands import BANDS, BINS, band_mean, band_of_bin, fit_bins, scaled_log
-from torchiva.networks.features import COHERENCES, COUNT, FLOOR, LOGIT_SLOPE, RECORDED_LOADING, Probes
+from torchiva.networks.features import COUNT, FLOOR, RECORDED_LOADING, Probes, chance_shift, stretched
 from torchiva.networks.history import History
 from torchiva.networks.steered import LOADING, SPECTRUM_FEATURES, TINY, spectrum_features
 from torchiva.primitives import covariance, identity, power
@@ -52,11 +52,11 @@ def candidate_features(
     diffuse = Probes.of(steering, field, LOADING / count)
     recorded = Probes.of(steering, covariance(planes, weights, bands)[0], RECORDED_LOADING / count)
 
-    activity, features = activity[:, None], []
+    activity, chance, features = activity[:, None], chance_shift(count), []
     for probes in (diffuse, recorded):
         beams = power(probes.filters, planes, bands, BANDS)[0]
         coherence = beams / (power(probes.whitening, planes, bands, BANDS)[0].sum(0) + FLOOR)
-        features += [_logit(coherence, count), _logit(_best_of_others(coherence * activity.sqrt()), count)]
+        features += [stretched(coherence, chance), stretched(_best_of_others(coherence * activity.sqrt()), chance)]
     beam = beams / (_usual(beams) + FLOOR)
     features += [
         scaled_log(beam + BEAM_RANGE, *BEAM_LEVEL),
@@ -90,8 +90,3 @@ def _best_of_others(values: Tensor) -> Tensor:
     best, first = values.max(0, keepdim=True)
     second = values.scatter(0, first, 0).amax(0, keepdim=True)
     return second.where(values == best, best)
-
-
-def _logit(coherence: Tensor, count: Tensor) -> Tensor:
-    low, high = COHERENCES
-    return LOGIT_SLOPE * ((coherence * (high - low) + low).logit() + (count - 1).clamp_min(1).log())

@@ -89,7 +89,7 @@ class Features:
     def __init__(self, planes: Tensor, usable: Tensor, timeline: Timeline) -> None:
         self.planes, self.timeline, self.bands = fit_bins(planes), timeline, band_of_bin(planes)
         self.count = usable.sum(-1).to(planes.dtype)[:, None, None, None]
-        self.chance = LOGIT_SLOPE * (self.count - 1).clamp_min(1).log()
+        self.chance = chance_shift(self.count)
         mean = band_mean(self.planes.square().sum(2))[:, None]
         self.level, self.total = mean / self.count + FLOOR, mean * constant(mean, WIDTHS)[:, None] + FLOOR
         self.mean_level = timeline.attend(self.level)
@@ -115,11 +115,14 @@ class Features:
         changes = whitened - self._mean(whitened)
         cells = [scaled_log(self.level, *LEVEL), scaled_log(self.level / self.mean_level, *RELATIVE_LEVEL)]
         for probes, total, change in zip(both, totals.split(1, 1), changes.split(1, 1), strict=True):
-            cells += [self._logit(self._power(probes.filters) / total), change]
+            cells += [stretched(self._power(probes.filters) / total, self.chance), change]
         beam = self._power(aim.steering[..., :1, :].conj()) / (self.count * self.total)
-        cells += [self._logit(beam), scaled_log((1 + BEAM_MARGIN - beam).clamp_min(BEAM_FLOOR), *BEAM_RESIDUE)]
+        cells += [
+            stretched(beam, self.chance),
+            scaled_log((1 + BEAM_MARGIN - beam).clamp_min(BEAM_FLOOR), *BEAM_RESIDUE),
+        ]
         count = scaled_log(self.count, *COUNT).expand(-1, -1, BANDS, -1)
-        likeness = self._logit(torch.cat([probes.likeness for probes in both], 1))
+        likeness = stretched(torch.cat([probes.likeness for probes in both], 1), self.chance)
         return torch.cat(cells, 1), torch.cat([count, likeness], 1)
 
     def feedback(self, output: Tensor, estimate: Tensor, mixture: Tensor) -> Tensor:
@@ -169,11 +172,17 @@ class Features:
         """`|W x|^2` (batch, whitening, band, frame)."""
         return self._power(torch.cat(whitenings, 2)).unflatten(1, (len(whitenings), -1)).sum(2) + FLOOR
 
-    def _logit(self, coherence: Tensor) -> Tensor:
-        """Stretch both ends of [0, 1], with chance near 0 for any number of microphones."""
-        low, high = COHERENCES
-        squeezed = constant(coherence, low).add(coherence, alpha=high - low)
-        return self.chance.add(squeezed.logit(), alpha=LOGIT_SLOPE)
+
+def chance_shift(count: Tensor) -> Tensor:
+    """What brings a chance coherence near 0 in `stretched`, for this `count` of microphones."""
+    return LOGIT_SLOPE * (count - 1).clamp_min(1).log()
+
+
+def stretched(coherence: Tensor, shift: Tensor) -> Tensor:
+    """A logit, which stretches both ends of [0, 1]."""
+    low, high = COHERENCES
+    squeezed = constant(coherence, low).add(coherence, alpha=high - low)
+    return shift.add(squeezed.logit(), alpha=LOGIT_SLOPE)
 
 
 def _squared(values: Tensor) -> Tensor:
