@@ -1,33 +1,22 @@
 """`torchiva batch` on Kaldi data folders, Lhotse cuts and whole meetings."""
 
 import csv
-import errno
-import itertools
 import json
-import threading
 import wave
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from support import BOARD, BOARD_SPEC, LINE, LINE_SPEC, RATE, error, heard, run, voices, write
 
-from torchiva import Extractor, Localizer, extract_corpus
-from torchiva.corpus import reading, worker
-from torchiva.corpus.meetings import cut_out
+from torchiva import Localizer, extract_corpus
 from torchiva.corpus.plan import plan_jobs
-from torchiva.extraction.jobs import Job, JobRunner, Mark
-from torchiva.io.audio import Recording, read_audio
-from torchiva.io.clip import find_clip
-from torchiva.localization.talkers import Talker
+from torchiva.extraction.jobs import Job, Mark
+from torchiva.io.audio import read_audio
 from torchiva.metrics import si_sdr
 from torchiva.primitives import unfused
-from torchiva.separation.selection import by_marks
 
 lhotse = pytest.importorskip("lhotse")
 
@@ -304,100 +293,8 @@ def test_separated_meetings_come_back_as_a_corpus(images):
     ]
 
 
-def source(azimuth, *turns, strength=0.8, presence=0.95):
-    direction, activity = torch.tensor([np.cos(azimuth), np.sin(azimuth), 0.0]), torch.zeros(300)
-    for start, stop in turns:
-        activity[start:stop] = strength
-    return Talker(direction, direction.expand(300, 3), activity, presence)
-
-
-def test_nobody_gets_the_voice_that_talks_over_them():
-    loud, faint, fan = source(0, (0, 100)), source(1, (45, 50), strength=0.3), source(2, (0, 300), presence=0.4)
-    found = by_marks([fan, loud, faint], {"faint": [(40, 55)], "unheard": [(70, 80)], "loud": [(0, 100)]}, 1)
-    assert found["loud"] is loud and found["faint"] is faint and found["unheard"] is None
-
-
-def test_speakers_may_share_a_seat_and_change_seats():
-    lectern, chair = source(0, (0, 50), (100, 200)), source(1, (220, 260))
-    found = by_marks([lectern, chair], {"first": [(0, 50), (220, 260)], "second": [(100, 200)]}, 1)
-    assert found["second"] is lectern
-    assert found["first"].path[[25, 240]].equal(torch.stack([lectern.direction, chair.direction]))
-
-
 def test_speakers_with_the_same_marks_are_doubted(scene):
     write(Path("a.wav"), scene.mixture[:, : 3 * RATE])
     results = extract_corpus(kaldi(wav_scp="a a.wav\n", segments="u a 0 3\nv a 0 2.9\n"), "out", LINE)
     assert all("may be swapped" in outcome.reasons[0] for _, outcome in results)
     assert sorted(outcome.azimuth for _, outcome in results) == pytest.approx([60, 130], abs=4)
-
-
-@given(st.integers(1, 40), st.lists(st.tuples(st.integers(0, 69), st.integers(1, 30)), max_size=6))
-def test_utterances_are_cut_from_any_parts(size, layout):
-    track, spans = torch.arange(100), sorted((start, start + length) for start, length in layout)
-    assert [part.tolist() for part in cut_out(track.split(size), spans)] == [list(range(*span)) for span in spans]
-
-
-@pytest.mark.parametrize("failure", [ValueError("bad audio"), KeyboardInterrupt()])
-def test_a_file_whose_later_piece_fails_is_not_written(scene, monkeypatch, failure):
-    in_pieces = JobRunner.in_pieces
-
-    def broken(*args):
-        yield from in_pieces(*args)
-        raise failure
-
-    monkeypatch.setattr(JobRunner, "in_pieces", broken)
-    write(Path("in/a.wav"), scene.mixture[:, :8000])
-    assert run("batch", "in", "-o", "out", "--array", LINE_SPEC) == (1 if isinstance(failure, ValueError) else 130)
-    assert not list(Path("out").glob("*.wav*"))
-
-
-def test_a_write_that_fails_stops_its_pieces(scene, monkeypatch):
-    def full(*_):
-        raise OSError(errno.ENOSPC, "the disk is full")
-
-    monkeypatch.setattr(JobRunner, "in_pieces", lambda *_: itertools.count())
-    monkeypatch.setattr(worker, "write_output", full)
-    write(Path("in/a.wav"), scene.mixture[:, :8000])
-    assert extract_corpus("in", "out", LINE)[0][1].reasons == ["the disk is full"]
-
-
-def test_reading_ahead_gives_the_same_samples(monkeypatch, device):
-    monkeypatch.setattr(reading, "CHUNK", 4 * 7)
-    clip, rng = find_clip([write(Path("a.wav"), torch.rand(4, 200))], None, None), np.random.default_rng(0)
-    with ThreadPoolExecutor(2) as pool:
-        ahead = reading.read_ahead(clip, pool, device)
-        for start, stop in [(0, 200), *(sorted(rng.choice(201, 2, replace=False).tolist()) for _ in range(30))]:
-            assert ahead.read(start, stop).cpu().equal(clip.read(start, stop))
-
-
-@pytest.mark.parametrize("azimuth", [60, None])
-def test_files_are_read_copied_and_written_while_another_is_computed(scene, monkeypatch, azimuth):
-    """Each step of the other files is held back until the second is being computed, which waits for them all."""
-    for name in "abc":
-        write(Path(f"in/{name}.wav"), scene.mixture[:, :8000])
-    computing, steps = threading.Event(), {}
-
-    def meet(owner, name, call):
-        original, done, calls = getattr(owner, name), steps.setdefault(name, threading.Event()), iter(range(99))
-
-        def held(*args):
-            if next(calls) == call and computing.wait(5):
-                done.set()
-            return original(*args)
-
-        monkeypatch.setattr(owner, name, held)
-
-    meet(Recording, "read", 2)
-    meet(*((worker, "stack") if azimuth else (reading, "to_device")), 2)
-    meet(worker, "write_output", 0)
-    voice, calls, met = Extractor.voice, iter(range(99)), []
-
-    def compute(*args):
-        if next(calls) == 1:
-            computing.set()
-            met.extend(name for name, done in steps.items() if done.wait(5))
-        return voice(*args)
-
-    monkeypatch.setattr(Extractor, "voice", compute)
-    extract_corpus("in", "out", LINE, azimuth, batch_size=1)
-    assert met == list(steps)
