@@ -43,7 +43,7 @@ def dropouts(powers: Tensor, usual: Tensor, gains: Tensor | float = 1.0) -> Tens
     dead = dead_channels(heard) & dead_channels(powers[:, GAIN_BANDS].sum(1))
     dead = dead & (heard <= DROPOUT * usual[:, None, None])
     levelled = (heard.transpose(0, 1) / gains).transpose(0, 1)
-    quietest = -_largest_other(-levelled.where(~dead, torch.inf))
+    quietest = -largest_other(-levelled.where(~dead, torch.inf))
     return dead | (levelled < DROPOUT * quietest.nan_to_num(posinf=0).minimum(usual[:, None, None]))
 
 
@@ -64,14 +64,14 @@ def swamping(powers: Tensor, gains: Tensor, live: Tensor, gaps: Tensor) -> tuple
     reach = (1 + nearest / CLOSEST_TALKER).square()
     # Wind can be on several microphones at once, so the yardstick is the middle one, unless they are far apart.
     middle = ranked.take_along_dim((live.sum(-1, keepdim=True) // 2)[:, None], -1)
-    others = middle.where((nearest < CLOSEST_TALKER / 2) & (middle < levelled), _largest_other(levelled))
+    others = middle.where((nearest < CLOSEST_TALKER / 2) & (middle < levelled), largest_other(levelled))
     excess = levelled / (reach * others + SILENT_POWER) * (live.sum(-1) > 1)[:, None, :, None]
     loud = levelled > middle[:, 1:].sum(1, keepdim=True)
     proof = loud & (excess > SWAMPED * constant(powers, SHADOW)[:, None, None])
     return proof[:, 1:].any(1), excess > STILL_SWAMPED
 
 
-def _largest_other(values: Tensor) -> Tensor:
-    """For each of `values` (..., mic), the largest among the rest."""
-    first, second = values.topk(2, -1).values.split(1, -1)
-    return first.where(values < first, second)
+def largest_other(values: Tensor, axis: int = -1, least: float = -torch.inf) -> Tensor:
+    """For each of `values`, the largest among the rest along an `axis`, or `least` if there are no others."""
+    best, first = values.max(axis, keepdim=True)
+    return values.scatter(axis, first, least).amax(axis, keepdim=True).where(values == best, best)

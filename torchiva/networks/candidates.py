@@ -8,6 +8,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from torchiva.channels.levels import largest_other
 from torchiva.geometry.steering import diffuse_coherence, steering_vectors
 from torchiva.networks.bands import BANDS, BINS, band_mean, band_of_bin, fit_bins, scaled_log
 from torchiva.networks.features import COUNT, FLOOR, RECORDED_LOADING, Probes, chance_shift, stretched
@@ -56,13 +57,13 @@ def candidate_features(
     for probes in (diffuse, recorded):
         beams = power(probes.filters, planes, bands, BANDS)[0]
         coherence = beams / (power(probes.whitening, planes, bands, BANDS)[0].sum(0) + FLOOR)
-        features += [stretched(coherence, chance), stretched(_best_of_others(coherence * activity.sqrt()), chance)]
+        features += [stretched(each, chance) for each in (coherence, largest_other(coherence * activity.sqrt(), 0, 0))]
     beam = beams / (_usual(beams) + FLOOR)
     features += [
         scaled_log(beam + BEAM_RANGE, *BEAM_LEVEL),
         scaled_log(beam * _usual(level[0]) / level[0] + BEAM_RANGE, *BEAM_LEVEL),
         ACTIVITY * (activity - 0.5),
-        ACTIVITY * (_best_of_others(activity) - 0.5),
+        ACTIVITY * (largest_other(activity, 0, 0) - 0.5),
         ACTIVITY * (_likest_rival(diffuse, steering, activity[:, 0]) - 0.5),
         scaled_log(count, *COUNT),
     ]
@@ -83,10 +84,3 @@ def _likest_rival(probes: Probes, steering: Tensor, activity: Tensor) -> Tensor:
     likeness = band_mean(torch.view_as_real(cosines).square().sum(-1))[0]  # (band, source, rival)
     likeness = likeness * (1 - identity(likeness))
     return (likeness.transpose(0, 1)[..., None] * activity).amax(2)
-
-
-def _best_of_others(values: Tensor) -> Tensor:
-    """For each source of `values` (source, ...), which are not negative, the largest of the rest."""
-    best, first = values.max(0, keepdim=True)
-    second = values.scatter(0, first, 0).amax(0, keepdim=True)
-    return second.where(values == best, best)
