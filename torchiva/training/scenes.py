@@ -15,6 +15,7 @@ from torchiva.geometry.grid import DirectionGrid
 from torchiva.geometry.steering import angle_between, unit_vector
 from torchiva.simulation.noise import white_noise
 from torchiva.training.bank import SAMPLE_RATE, SWAY_POINTS, Place, Responses, RoomBank
+from torchiva.training.crowd import crowd
 from torchiva.training.mixing import Mixer, Voice
 from torchiva.training.sources import Source
 
@@ -22,6 +23,8 @@ MAX_TALKERS = 5
 CLOSEST = 0.17  # slowness between two sources: 10 degrees
 CLEAR = 0.33  # slowness around a direction from which nobody speaks: 19 degrees
 ANECHOIC = 0.06  # the share of rooms that lose their walls, so that dry speech is left as it is
+CROWDED = 0.2  # the share of noises, from one place or from all around, that are a crowd
+MACHINE, DIFFUSE, DIN = (-20, 4), (-32, -2), (-9, 1)  # ranges of level, in dB beside the target
 UNSTATED = 45.0  # degrees of elevation up to which the extractor must cope without being told
 
 
@@ -58,10 +61,11 @@ class Odds(NamedTuple):
     diffuse: float
     widest_walk: int  # in points of the bank's walk
     pacing: float  # that somebody takes the whole of that walk, briskly
+    din: float  # that noise from one place and from all around is about as loud as the talker
 
 
-EXTRACTING = Odds((0.14, 0.52, 0.23, 0.05, 0.06), (0.62, 0.35, 0.03), 0.07, 0.25, 0.6, 8, 0.0)
-LOCALIZING = Odds((0.3, 0.25, 0.22, 0.18, 0.05), (0.25, 0.47, 0.28), 0.22, 0.55, 0.7, 16, 0.35)
+EXTRACTING = Odds((0.14, 0.52, 0.23, 0.05, 0.06), (0.62, 0.35, 0.03), 0.07, 0.25, 0.6, 8, 0.0, 0.2)
+LOCALIZING = Odds((0.3, 0.25, 0.22, 0.18, 0.05), (0.25, 0.47, 0.28), 0.22, 0.55, 0.7, 16, 0.35, 0.0)
 
 
 @dataclass
@@ -110,7 +114,8 @@ class Scenes(Dataset[Example]):
         first, *others = _apart([room.places[0]] * paces + places, grid, CLOSEST if present else CLEAR)
         rivals = others[: rng.choice(len(odds.rivals), p=odds.rivals)]
         spare = others[len(rivals) :] if present or rng.random() < 0.5 else [first, *others[len(rivals) :]]
-        machines = spare[: rng.choice(len(odds.machines), p=odds.machines)]
+        is_din = bool(odds.din) and rng.random() < odds.din
+        machines = spare[: max(is_din, rng.choice(len(odds.machines), p=odds.machines))]
 
         lead = min(samples // 3, 1.5 * SAMPLE_RATE) * (rng.random() < 0.3)  # recordings often open with noise alone
         levels = [0, *np.clip(rng.normal(-1, 4.5, len(rivals)), -12, 12)]
@@ -119,11 +124,9 @@ class Scenes(Dataset[Example]):
             for place, level in [*zip([first, *rivals], levels, strict=True)][not present :]
         ]
         for place in machines:
-            mixer.add_machine(self.noise(samples, rng), place, rng.uniform(-20, 4))
-        if rng.random() < odds.diffuse:
-            babble = rng.random() < 0.15
-            sound = sum(self.voice(samples, rng) for _ in range(3)) if babble else self.noise(samples, rng)
-            mixer.add_diffuse(torch.as_tensor(sound), rng.uniform(-32, -2 if voices or not babble else -20))
+            mixer.add_machine(self._noise(samples, rng), place, rng.uniform(*DIN if is_din else MACHINE))
+        if is_din or rng.random() < odds.diffuse:
+            mixer.add_diffuse(self._noise(samples, rng), rng.uniform(*DIN if is_din else DIFFUSE))
         mixer.add_sensor_noise(rng.uniform(-45, -18) if rng.random() < 0.8 else rng.uniform(-18, -4))
 
         nobody = Voice.silent(samples)
@@ -135,6 +138,9 @@ class Scenes(Dataset[Example]):
         azimuth, elevation = self._stated(first, [*rivals, *machines] if present else rivals, grid, rng)
         directions, speaking = (torch.stack([getattr(v, name) for v in voices]) for name in ("directions", "speaking"))
         return Example(mixture, target, positions, azimuth, elevation, direct, speech, directions, speaking)
+
+    def _noise(self, samples: int, rng: np.random.Generator) -> Tensor:
+        return crowd(self.voice, self.noise, samples, rng) if rng.random() < CROWDED else self.noise(samples, rng)
 
     def _turn(self, samples: int, lead: int, rng: np.random.Generator) -> Tensor:
         """A dry voice (time,) at unit power, that goes on throughout or for one turn, which may be a single word."""

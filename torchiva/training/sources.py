@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from scipy import fft
+from scipy.signal import resample_poly
 from torch import Tensor
 from torch.nn.functional import interpolate, max_pool1d, pad
 
@@ -190,7 +191,7 @@ def _first_channel(path: Path) -> tuple[Tensor, int]:
 def _read(path: Path, is_speech: bool) -> Tensor:
     """The first channel in half precision, without digital silence or, for speech, long pauses."""
     signal, rate = _first_channel(path)
-    signal = signal if rate == SAMPLE_RATE else resample(signal, len(signal) * SAMPLE_RATE // rate + 1)
+    signal = torch.from_numpy(resample_poly(signal.numpy(), SAMPLE_RATE, rate))
     frames = pad(signal, (0, -len(signal) % PAUSE_FRAME)).view(-1, PAUSE_FRAME)
     power = frames.square().mean(1)
     nearby = max_pool1d(power[None], 2 * PAUSE_REACH + 1, 1, PAUSE_REACH)[0]
