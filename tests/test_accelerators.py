@@ -31,6 +31,7 @@ CALLS = {
     "online AuxIVE": (Online(AuxIVE(), block=20), {"x": X, "pilot": PILOT}),
     "online SIVA": (Online(SIVA(), block=20), {"x": X, "pilot": PILOT}),
     "Extractor": (Extractor(MicArray.preset("respeaker-usb")), {"waveform": (2, 6, RATE // 2), "azimuth": (2,)}),
+    "dereverberating Extractor": (Extractor(BOARD, dereverb=True), {"waveform": (2, 4, RATE // 2), "azimuth": (2,)}),
 }
 
 
@@ -143,7 +144,7 @@ def test_a_cuda_graph_replays_a_stream_step():
     assert error(outputs.speech, expected) < 1e-3
 
 
-@pytest.mark.parametrize("name", ["AuxIVE", "online SIVA", "Extractor"])
+@pytest.mark.parametrize("name", ["AuxIVE", "online SIVA", "dereverberating Extractor"])
 def test_under_torch_compile(name, device):
     module, inputs = prepared(name, device)
     signal = next(iter(inputs.values())).requires_grad_()

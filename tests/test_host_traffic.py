@@ -40,7 +40,7 @@ def checks_for_nan(count):
     return ["_local_scalar_dense"] * count
 
 
-@pytest.mark.parametrize("name", [name for name in CALLS if name != "Extractor"])
+@pytest.mark.parametrize("name", [name for name in CALLS if "Extractor" not in name])
 def test_a_rule_reads_one_flag_for_each_input(waits, name):
     module, inputs = prepared(name, "cpu")
     assert waits(module, **inputs) == checks_for_nan(len(inputs))

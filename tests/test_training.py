@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import pytorch_lightning as pl
 import torch
+from safetensors.torch import load_file
 from support import LINE, LINE_SPEC, RATE, voices, write
 
 from torchiva import Extractor, InformedIVA, Localizer, MicArray, Separator
@@ -219,6 +220,24 @@ def test_training_towards_the_direct_sound_from_ogg_files(recipe, tmp_path):
         write(tmp_path / f"{index}/a.ogg", 0.05 * voice[None], subtype="VORBIS")
     weights = train(replace(recipe, speech=[str(tmp_path / "0"), str(tmp_path / "1")], dereverb=True, epochs=1))
     assert Extractor(LINE, weights=weights, dereverb=True).network.direct
+
+
+@pytest.mark.parametrize("task", ["pilot", "stream"])
+def test_a_recogniser_steers_training(recipe, tmp_path, task):
+    whisper = pytest.importorskip("transformers.models.whisper")
+    from torchiva.training.recogniser import Recogniser
+
+    sizes = {f"{part}coder_{name}": size for part in ("en", "de") for name, size in (("layers", 1), ("ffn_dim", 8))}
+    model = whisper.WhisperForConditionalGeneration(whisper.WhisperConfig(d_model=12, **sizes))
+    model.save_pretrained(tmp_path / "whisper")
+    plain = replace(recipe, task=task, epochs=1)
+    listening = replace(plain, recogniser=str(tmp_path / "whisper"), out=str(tmp_path / "listening"))
+    without, steered = (load_file(last(train(each))) for each in (plain, listening))
+    assert without.keys() == steered.keys() and not torch.equal(without["head.weight"], steered["head.weight"])
+
+    voice, distance = voices(1)[:1], Recogniser(listening.recogniser, torch.float32).distance
+    slightly, badly = (distance(voice + level * torch.randn_like(voice), voice) for level in (0.003, 1))
+    assert distance(4 * voice, voice) < slightly < badly
 
 
 def test_the_cnn_learns_ones_own_array_and_is_fine_tuned_through_the_separator(recipe):

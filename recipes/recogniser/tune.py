@@ -89,9 +89,7 @@ if __name__ == "__main__":
     seeds = BOARDS.index(BOARD) + len(BOARDS) * np.arange(100, 100 + SCENES)  # a scene's seed picks its board
     scenes = [simulated(suite, args.speech, args.noise, int(seed)) for suite in SUITES for seed in seeds]
     outputs = [torch.stack([*map(partial(front_end, each), scenes)]) for each in separators.values()]
-    recognisers = [Whisper(TEACHER), Whisper(OTHER)]
-    for whisper in recognisers:
-        whisper.model.bfloat16()
+    recognisers = [Whisper(name, torch.bfloat16) for name in (TEACHER, OTHER)]
     said, which = torch.stack([scene.said for scene in scenes]).unique(dim=0, return_inverse=True)
     references, columns = [*np.array(transcripts(recognisers[1], said))[which]], []
     for whisper in recognisers:

@@ -14,9 +14,11 @@ from torchiva.channels.repair import repair
 from torchiva.core.checks import inside
 from torchiva.core.precision import full_precision
 from torchiva.core.stft import STFT, mask_stft
+from torchiva.geometry.steering import unit_vector
 from torchiva.networks.bands import spread_over_bins
 from torchiva.networks.features import Aim, Features
 from torchiva.networks.mask import MaskNetwork
+from torchiva.networks.responses import Regression
 from torchiva.networks.timeline import Timeline
 from torchiva.primitives import to_planes
 
@@ -96,27 +98,31 @@ class Analysis:
 
         `positions` take the place of the array's own in steering.
         """
+        positions, channels = self.positions if positions is None else positions, self.repaired.channels
         with full_precision(self.planes):
-            aim = Aim.of(
-                self.positions if positions is None else positions,
-                self.repaired.channels.usable,
-                azimuth,
-                elevation,
-                self.bin_hertz,
-            )
-            inputs = self.features.towards(aim)
+            inputs = self.features.towards(Aim.of(positions, channels.usable, azimuth, elevation, self.bin_hertz))
+            if network.equalizer:
+                steering = positions, unit_vector(azimuth, elevation), self.bin_hertz / OVERSAMPLING
+                regression = Regression(self.planes, self.valid_long, channels, *steering)
         embedding, timeline = network.embed(*inputs), self.features.timeline
-        output, feedback, memory = self.mixture / 2, None, None
+        output, feedback, memory, equalized = self.mixture / 2, None, None, None
+        is_whole = torch.is_grad_enabled() and not truncate
         for remaining in reversed(range(network.passes)):
             prediction = network(embedding, timeline, feedback, memory)
             with full_precision(self.planes):
                 estimate, goal = prediction.estimates(output, self.mixture)
                 goal = self.long(self.synthesize(self.short, goal))
                 filters, fitted = fit_clip(self.planes, goal, self._weights(prediction.confidence), self.valid_long)
+            if network.equalizer:
+                with full_precision(self.planes), torch.set_grad_enabled(is_whole):
+                    responses = regression.on(fitted)
+                gains, equalized = network.equalizer(responses, fitted.shape[1], equalized)
+                filters, fitted = filters * gains[..., None], fitted * gains
+            with full_precision(self.planes):
                 speech, memory = self.synthesize(self.long, fitted), prediction.memory
                 if remaining:
                     output = self.short(speech)
-                    with torch.set_grad_enabled(torch.is_grad_enabled() and not truncate):
+                    with torch.set_grad_enabled(is_whole):
                         feedback = self.features.feedback(output, estimate, self.mixture)
             filters, speaking = filters * self.balance[:, None, None], prediction.speaking
             yield Pass(speech * self.scale, estimate, filters, speaking, timeline.peak(speaking))

@@ -22,11 +22,11 @@ def band_of_bin(like: Tensor) -> Tensor:
     )
 
 
-def fit_bins(planes: Tensor) -> Tensor:
-    """Crop (batch, freq, ...) at 8 kHz, or fill it up to there with silence."""
-    if planes.shape[1] >= BINS:
-        return planes[:, :BINS].contiguous()
-    return torch.cat([planes, planes.new_zeros(len(planes), BINS - planes.shape[1], *planes.shape[2:])], 1)
+def fit_bins(planes: Tensor, bins: int = BINS) -> Tensor:
+    """Crop (batch, freq, ...) at 8 kHz or at so many `bins`, or fill it up to there with silence."""
+    if planes.shape[1] >= bins:
+        return planes[:, :bins].contiguous()
+    return torch.cat([planes, planes.new_zeros(len(planes), bins - planes.shape[1], *planes.shape[2:])], 1)
 
 
 def scaled_log(value: Tensor, slope: float, shift: float) -> Tensor:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from torchiva.networks.bands import BANDS, spread_over_bins
+from torchiva.networks.equalizer import Equalizer
 from torchiva.networks.features import BAND_FEATURES, CELL_FEATURES, FEEDBACK_FEATURES
 from torchiva.networks.timeline import Timeline
 
@@ -80,10 +81,16 @@ class MaskNetwork(nn.Module):
         passes: How many times the network and the separator take turns over a clip. In a stream, once a block.
         live: Whether it is for streams, and so also weighs the priors.
         direct: Whether it was trained towards the direct sound, and not the talker as the microphone hears them.
+        equalizer: The channels of the `Equalizer` that follows each pass over a clip, or 0 for none.
     """
 
     def __init__(
-        self, widths: tuple[int, ...] = (32, 48, 64, 96), passes: int = 3, live: bool = False, direct: bool = False
+        self,
+        widths: tuple[int, ...] = (32, 48, 64, 96),
+        passes: int = 3,
+        live: bool = False,
+        direct: bool = False,
+        equalizer: int = 0,
     ) -> None:
         super().__init__()
         self.widths, self.passes, self.direct = tuple(widths), passes, direct
@@ -101,6 +108,7 @@ class MaskNetwork(nn.Module):
         self.presence = nn.Sequential(nn.Linear(full, 32), nn.ReLU(), nn.Linear(32, 1))
         self.step = nn.Linear(fine, 1)
         self.priors = nn.Linear(fine, 3) if live else None
+        self.equalizer = Equalizer(equalizer) if equalizer else None
         for parameter in self.step.parameters():
             nn.init.zeros_(parameter)
         self.register_load_state_dict_pre_hook(_upgrade_format_1)
@@ -141,7 +149,14 @@ class MaskNetwork(nn.Module):
         return Prediction(masks, (MAX_STEP * step).exp(), MAX_CONFIDENCE * confidence, speaking, memory, priors)
 
     def settings(self) -> dict[str, Any]:
-        return {"widths": self.widths, "passes": self.passes, "live": self.priors is not None, "direct": self.direct}
+        live, equalizer = self.priors is not None, self.equalizer.head.in_features if self.equalizer else 0
+        return {
+            "widths": self.widths,
+            "passes": self.passes,
+            "live": live,
+            "direct": self.direct,
+            "equalizer": equalizer,
+        }
 
     def _input(self, features: Tensor) -> Tensor:
         return features.to(self.head.weight.dtype).movedim(1, -1).contiguous()

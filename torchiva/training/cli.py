@@ -31,7 +31,8 @@ def main(argv: list[str] | None = None) -> None:
             warnings.showwarning = lambda message, *_: print(f"{parser.prog}: warning: {message}", file=sys.stderr)
             weights = train(recipe)
     except ModuleNotFoundError as error:
-        parser.exit(1, f'{parser.prog}: error: {error.name} is missing: run pip install ".[train]" in the checkout\n')
+        extra = "recogniser" if error.name == "transformers" else "train"
+        parser.exit(1, f'{parser.prog}: error: {error.name} is missing: run pip install ".[{extra}]" in the checkout\n')
     except (ValueError, OSError, FloatingPointError) as error:
         parser.exit(1, f"{parser.prog}: error: {error}\n")
     if os.environ.get("LOCAL_RANK", "0") == "0":

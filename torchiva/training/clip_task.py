@@ -42,7 +42,3 @@ class ClipTraining(Training):
         loss = loss + (self.judge(speech[heard], target[heard]) if heard.any() else 0)
         figures = {"compressed": quiet[heard], "presence": (passes[-1].presence > 0) == heard}
         return loss, {"gain": gains(speech, target, batch), **figures}
-
-    def judge(self, speech: Tensor, target: Tensor) -> Tensor | float:
-        """Override this to add a loss of your own on (batch, time), such as a recogniser's."""
-        return 0.0

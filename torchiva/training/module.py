@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import pytorch_lightning as pl
@@ -30,11 +31,21 @@ class Training(pl.LightningModule):
     loss in validation decides which weights are kept.
     """
 
+    distance: Callable[[Tensor, Tensor], Tensor] | None = None
+
     def __init__(self, network: nn.Module, learning_rate: float, total_steps: int) -> None:
         super().__init__()
         self.network, self.learning_rate, self.total_steps = network.train(), learning_rate, total_steps
         self.skipped_in_a_row = 0
         self.first_step = 0  # of the learning rate's rise and fall, which start again when a run is extended
+
+    def listen(self, distance: Callable[[Tensor, Tensor], Tensor], weight: float) -> None:
+        """Add a recogniser's `distance` to the loss on waveforms, at this `weight` beside 1 for their SNR."""
+        self.distance, self.distance_weight = distance, weight
+
+    def judge(self, speech: Tensor, target: Tensor) -> Tensor | float:
+        """Override this to add a loss of your own on (batch, time). It sees the items that have a target."""
+        return self.distance_weight * self.distance(speech, target).mean() if self.distance else 0.0
 
     def training_step(self, batch: Any) -> Tensor:
         loss, _ = self(batch)

@@ -31,6 +31,7 @@ PATH_SETTINGS = (
     "array",
     "mixtures",
     "validation",
+    "recogniser",
 )
 RANGES = {
     "seed": (0, 2**32 - 1),
@@ -43,9 +44,9 @@ RANGES = {
 LONGEST_CLIP = 30  # seconds
 # The settings that would do nothing in a task
 UNUSED = {
-    "directions": ("mixtures", "validation", "dereverb"),
-    "localizer": ("mixtures", "validation", "dereverb", "speech", "noise", "measured"),
-    "informed": ("dereverb",),
+    "directions": ("mixtures", "validation", "dereverb", "recogniser"),
+    "localizer": ("mixtures", "validation", "dereverb", "recogniser", "speech", "noise", "measured"),
+    "informed": ("dereverb", "recogniser"),
 }
 
 
@@ -75,6 +76,8 @@ class Recipe:
     widths: list[int] = field(default_factory=lambda: [32, 48, 64, 96])
     passes: int = 3
     dereverb: bool = False
+    recogniser: str | None = None
+    recogniser_weight: float = 4.0
     resolution: float = 5.0
     dropout: float = 0.1
 
@@ -94,7 +97,7 @@ class Recipe:
         if self.task not in KINDS:
             raise ValueError(f"task must be one of {', '.join(KINDS)}, but got {self.task}")
         counts = ("rooms", "passes", "epochs", "steps_per_epoch", "validation_batches", "batch_size", "accumulate")
-        for name in (*counts, "devices", "learning_rate"):
+        for name in (*counts, "devices", "learning_rate", "recogniser_weight"):
             if not 0 < getattr(self, name) < math.inf:
                 raise ValueError(f"{name} must be positive, but got {getattr(self, name)}")
         for name, (low, high) in RANGES.items():

@@ -40,6 +40,7 @@ TASKS: dict[str, type[Training]] = {
     "localizer": LocalizerTraining,
     "informed": InformedTraining,
 }
+EQUALIZER = 40  # channels, in networks that dereverberate clips
 RECORD = "recipe.json"
 FREE_ON_RESUME = ("out", "cache", "workers", "accelerator")  # these do not change the result
 
@@ -65,6 +66,10 @@ def train(recipe: Recipe, callbacks: list[pl.Callback] | None = None, task: type
             record.write_text(json.dumps(_settings(recipe), indent=2))
     steps = recipe.epochs * recipe.steps_per_epoch
     module = (task or TASKS[recipe.task])(networks[recipe.task], recipe.learning_rate, steps, **extras)
+    if recipe.recogniser:
+        from torchiva.training.recogniser import Recogniser  # only this setting needs transformers
+
+        module.listen(Recogniser(recipe.recogniser).distance, recipe.recogniser_weight)
     trainer.fit(module, data, ckpt_path=checkpoint if checkpoint.exists() else None, weights_only=True)
     return weights
 
@@ -103,19 +108,25 @@ def _initial_network(recipe: Recipe) -> Network:
             return LocalizerNetwork(tuple(recipe.widths))
         if array and recipe.kind == "localizer":
             return PhaseMapCNN(array.positions, SAMPLE_RATE, recipe.widths, recipe.resolution, recipe.dropout)
-        return MaskNetwork(tuple(recipe.widths), recipe.passes, recipe.kind == "stream", recipe.dereverb)
+        return _mask_network(recipe)
     path = _file(recipe.init, f"{recipe.kind}-direct" if recipe.dereverb else recipe.kind)
     network = read_weights(path, ["stream", "pilot"] if recipe.kind == "stream" else [recipe.kind])
     if list(network.widths) != recipe.widths:
         raise ValueError(f"init has widths {list(network.widths)}, not {recipe.widths}: add init=null to start afresh")
     if isinstance(network, MaskNetwork):
-        fresh = MaskNetwork(network.widths, recipe.passes, recipe.kind == "stream", recipe.dereverb)
+        fresh = _mask_network(recipe)
         fresh.load_state_dict(network.state_dict(), strict=False)  # a stream may start from the weights for clips
         return fresh
     if array and isinstance(network, PhaseMapCNN):
         network.require(array, SAMPLE_RATE)
         network.dropout.p = recipe.dropout
     return network
+
+
+def _mask_network(recipe: Recipe) -> MaskNetwork:
+    is_live = recipe.kind == "stream"
+    equalizer = EQUALIZER if recipe.dereverb and not is_live else 0
+    return MaskNetwork(tuple(recipe.widths), recipe.passes, is_live, recipe.dereverb, equalizer)
 
 
 def _file(init: str, shipped: str) -> Path:
