@@ -7,11 +7,12 @@ import numpy as np
 import torch
 from pesq import pesq
 from pystoi import stoi
+from speechmos import dnsmos
 
 from recipes.common import RATE, gain, report, speech_parser, table, talkers
 from recipes.extraction import baselines
 from recipes.extraction.scenes import SCENES, SECONDS, SIMULATED, Scene, measured, simulated
-from recipes.localization.clips import measured_pairs
+from recipes.localization.clips import measured_pairs, recordings
 from torchiva import Extractor, dereverberate
 from torchiva.metrics import ratio_db
 from torchiva.simulation import render
@@ -31,6 +32,8 @@ DRY_METHODS = {
     "**`dereverb=True`**": partial(baselines.extracted, dereverb=True),
     "The same as a stream": partial(baselines.streamed, dereverb=True),
 }
+OPINIONS = {"Speech": "sig_mos", "Background": "bak_mos", "Overall": "ovrl_mos"}
+LISTENING_LEVEL = 0.05
 
 
 def gains(method, scenes: list[Scene]) -> str:
@@ -45,6 +48,23 @@ def dry_scores(method, scenes: list[Scene]) -> str:
         pair = scene.direct.numpy(), output.numpy()
         rows.append([gain(output, scene.mixture[0], scene.direct), pesq(RATE, *pair), stoi(*pair, RATE, extended=True)])
     return "{:.1f} / {:.2f} / {:.2f}".format(*np.mean(rows, 0))
+
+
+def opinion(method, scenes: list[Scene]) -> list[str]:
+    outputs = (method(scene) for scene in scenes)
+    scores = [dnsmos.run((LISTENING_LEVEL * output / output.std()).clamp(-1, 1).numpy(), RATE) for output in outputs]
+    return [f"{np.mean([score[name] for score in scores]):.2f}" for name in OPINIONS.values()]
+
+
+def real_board(folder: Path) -> list[str]:
+    clips = recordings(folder)
+    scenes = [Scene(clip.array, azimuth, clip.waveform, clip.waveform) for clip in clips for azimuth in clip.azimuths]
+    return [
+        "## A real board",
+        f"DNSMOS P.835, a model's opinion from 1 to 5, of the {len(scenes)} talkers in the ReSpeaker recordings of "
+        "Multi_SSL, which hold one to three each and have no clean reference.",
+        table(["Method", *OPINIONS], [[name, *opinion(method, scenes)] for name, method in DRY_METHODS.items()]),
+    ]
 
 
 def fitted_to_the_clip(speech: Path, rirs: Path, rng: np.random.Generator) -> str:
@@ -70,6 +90,7 @@ if __name__ == "__main__":
     parser.add_argument(
         "--rirs", type=Path, required=True, help="the REVERB 2014 responses, as *AnglA.wav and *AnglB.wav"
     )
+    parser.add_argument("--recordings", type=Path, required=True, help="those of Multi_SSL, as NAME_180_225.wav")
     args, rng = parser.parse_args(), np.random.default_rng(0)
     torch.set_grad_enabled(False)
     suites = {"Measured rooms": list(measured(args.speech, args.rirs, rng))}
@@ -78,7 +99,8 @@ if __name__ == "__main__":
     report(
         __file__,
         "# Extraction",
-        "`python -m recipes.extraction.run SPEECH NOISE --rirs FOLDER`, which needs `pesq` and `pystoi`. Each suite "
+        "`python -m recipes.extraction.run SPEECH NOISE --rirs FOLDER --recordings FOLDER`, which needs `pesq`, "
+        "`pystoi`, `speechmos` and `librosa`. Each suite "
         f"is {SCENES} scenes of {SECONDS} s. *Measured rooms* has two talkers in the rooms of REVERB 2014, on 4 and 8 "
         "microphones. The others are simulated boards of 4 to 8 microphones at an RT60 of 0.25 to 0.65 s, with people "
         "who sway and look away, an azimuth up to 4 degrees off, and no elevation given. *Seated* has two or three "
@@ -97,4 +119,5 @@ if __name__ == "__main__":
             ["Method", *dry],
             [[name, *(dry_scores(method, each) for each in dry.values())] for name, method in DRY_METHODS.items()],
         ),
+        *real_board(args.recordings),
     )
