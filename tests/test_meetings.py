@@ -159,6 +159,12 @@ def test_a_long_recording_is_cut_where_its_scene_changes():
     assert abs(cut / RATE - 23) < 1
 
 
+def test_it_is_not_cut_where_somebody_only_pauses():
+    speech = voices(56)
+    speech[1] *= torch.arange(56 * RATE) % (9 * RATE) < 6 * RATE
+    assert [*still_parts(Audio.of(heard(speech, BOARD, SEATS[:2]).sum(0)), 4, RATE)] == [(0, 56 * RATE)]
+
+
 @given(st.lists(st.tuples(st.integers(-3, 9), st.integers(8, 30)), max_size=5))
 def test_cross_fading_parts_of_one_signal_gives_that_signal(layout):
     signal, parts, stop, expected = torch.randn(300), [], 3, torch.zeros(300)
