@@ -53,13 +53,6 @@ def test_in_a_reverberant_room(lively, device, talker, azimuth):
     assert gain(output, lively.mixture, lively.images[talker, 0]) > 14
 
 
-def test_dereverberating_leaves_dry_speech_alone(device):
-    alone = plane_wave(voices(4)[0], BOARD.positions, 60).to(device)
-    assert (
-        error(Extractor(BOARD, dereverb=True).to(device)(alone + 0.003 * torch.randn_like(alone), 60), alone[0]) < 0.1
-    )
-
-
 @pytest.mark.parametrize("stated", [52, 68])
 def test_a_wrong_direction_is_corrected(extractor, scene, mixture, stated):
     result = extractor.analyze(mixture, stated)

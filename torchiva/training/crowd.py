@@ -11,10 +11,10 @@ from torchiva.simulation.noise import white_noise
 from torchiva.training.bank import SAMPLE_RATE
 from torchiva.training.sources import Source, irfft, rfft
 
-VOICES, PEOPLE = 4, (6, 24)  # that are drawn, and that shifted copies of those stand for
+VOICES, PEOPLE = 4, (4, 14)  # that are drawn, and that shifted copies of those stand for
 LEVEL_SPREAD = 3.0  # dB
 RT60 = (0.3, 1.2)  # seconds, of the crowd's own room
-DIRECT, CLATTER = (-20.0, 0.0), (-25.0, 0.0)  # dB: its direct sound over its reverberation, and its other noise
+DIRECT, CLATTER = (-15.0, 5.0), (-25.0, 0.0)  # dB: its direct sound over its reverberation, and its other noise
 
 
 def crowd(voice: Source, noise: Source, samples: int, rng: np.random.Generator) -> Tensor:

@@ -24,6 +24,7 @@ CLOSEST = 0.17  # slowness between two sources: 10 degrees
 CLEAR = 0.33  # slowness around a direction from which nobody speaks: 19 degrees
 ANECHOIC = 0.06  # the share of rooms that lose their walls, so that dry speech is left as it is
 MACHINE, DIFFUSE, DIN = (-20, 4), (-32, -2), (-9, 1)  # ranges of level, in dB beside the target
+CROWDED = 0.2  # the share of noises, from one place or from all around, that are a crowd
 UNSTATED = 45.0  # degrees of elevation up to which the extractor must cope without being told
 
 
@@ -61,11 +62,10 @@ class Odds(NamedTuple):
     widest_walk: int  # in points of the bank's walk
     pacing: float  # that somebody takes the whole of that walk, briskly
     din: float  # that noise from one place and from all around is about as loud as the talker
-    crowd: float  # that a noise of either kind is a crowd
 
 
-EXTRACTING = Odds((0.14, 0.52, 0.23, 0.05, 0.06), (0.62, 0.35, 0.03), 0.07, 0.25, 0.6, 8, 0.0, 0.2, 0.2)
-LOCALIZING = Odds((0.3, 0.25, 0.22, 0.18, 0.05), (0.2, 0.5, 0.3), 0.33, 0.55, 0.7, 16, 0.35, 0.0, 0.42)
+EXTRACTING = Odds((0.14, 0.52, 0.23, 0.05, 0.06), (0.62, 0.35, 0.03), 0.07, 0.25, 0.6, 8, 0.0, 0.2)
+LOCALIZING = Odds((0.3, 0.25, 0.22, 0.18, 0.05), (0.25, 0.47, 0.28), 0.22, 0.55, 0.7, 16, 0.35, 0.0)
 
 
 @dataclass
@@ -140,9 +140,7 @@ class Scenes(Dataset[Example]):
         return Example(mixture, target, positions, azimuth, elevation, direct, speech, directions, speaking)
 
     def _noise(self, samples: int, rng: np.random.Generator) -> Tensor:
-        return (
-            crowd(self.voice, self.noise, samples, rng) if rng.random() < self.odds.crowd else self.noise(samples, rng)
-        )
+        return crowd(self.voice, self.noise, samples, rng) if rng.random() < CROWDED else self.noise(samples, rng)
 
     def _turn(self, samples: int, lead: int, rng: np.random.Generator) -> Tensor:
         """A dry voice (time,) at unit power, that goes on throughout or for one turn, which may be a single word."""
