@@ -29,6 +29,12 @@ def fit_bins(planes: Tensor, bins: int = BINS) -> Tensor:
     return torch.cat([planes, planes.new_zeros(len(planes), bins - planes.shape[1], *planes.shape[2:])], 1)
 
 
+def squared(values: Tensor) -> Tensor:
+    """The squared magnitude of complex `values`."""
+    real, imag = values.real, values.imag
+    return (real * real).addcmul_(imag, imag)
+
+
 def scaled_log(value: Tensor, slope: float, shift: float) -> Tensor:
     """How a positive quantity is brought into a network's working range."""
     return constant(value, shift).add(value.log(), alpha=slope)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from torchiva.core.constants import constant
 from torchiva.geometry.steering import diffuse_coherence, steering_vectors, unit_vector
-from torchiva.networks.bands import BANDS, BINS, WIDTHS, band_mean, band_of_bin, fit_bins, scaled_log
+from torchiva.networks.bands import BANDS, BINS, WIDTHS, band_mean, band_of_bin, fit_bins, scaled_log, squared
 from torchiva.networks.timeline import Timeline
 from torchiva.primitives import covariance, identity, load_diagonal, norm, power, whitening
 
@@ -56,7 +56,7 @@ class Probes(NamedTuple):
         probes = steering @ white.mT
         rows = (probes * norm(probes, 1).reciprocal()).conj().resolve_conj()
         cosines = (rows @ rows[..., :1, :].mH)[..., 0]
-        likeness = band_mean(_squared(cosines)).mT[..., None]
+        likeness = band_mean(squared(cosines)).mT[..., None]
         return cls(white, rows @ white.mT.contiguous().mT, likeness)  # a product is quicker by columns
 
 
@@ -140,7 +140,7 @@ class Features:
         """
         signals = output, mixture - output, estimate, mixture - estimate, mixture
         parts = torch.stack([signal[:, :BINS] for signal in signals], 2)
-        powers = band_mean(fit_bins(_squared(parts))).transpose(1, 2) + FLOOR
+        powers = band_mean(fit_bins(squared(parts))).transpose(1, 2) + FLOOR
         outputs, kept, dropped, whole = powers.split([2, 1, 1, 1], 1)
         mask = kept / (kept + dropped)
         whitenings = self._class_whitenings(torch.cat([mask, 1 - mask], 1).square())
@@ -183,9 +183,3 @@ def stretched(coherence: Tensor, shift: Tensor) -> Tensor:
     low, high = COHERENCES
     squeezed = constant(coherence, low).add(coherence, alpha=high - low)
     return shift.add(squeezed.logit(), alpha=LOGIT_SLOPE)
-
-
-def _squared(values: Tensor) -> Tensor:
-    """The squared magnitude of complex `values`."""
-    real, imag = values.real, values.imag
-    return (real * real).addcmul_(imag, imag)

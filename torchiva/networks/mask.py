@@ -13,19 +13,12 @@ from torch import Tensor, nn
 from torchiva.networks.bands import BANDS, spread_over_bins
 from torchiva.networks.equalizer import Equalizer
 from torchiva.networks.features import BAND_FEATURES, CELL_FEATURES, FEEDBACK_FEATURES
-from torchiva.networks.timeline import Timeline
+from torchiva.networks.timeline import Conv, Timeline
 
 STRIDES = (4, 4, 8)  # 128 bands to 32, to 8, to 1
 PLACE_FEATURES = 8  # cosines that tell the bands apart
 MEMORY = 0.5  # how much of the last pass's hidden layers a pass takes over
 MAX_CONFIDENCE, MAX_STEP, MAX_PRIOR = 2.0, 2.0, 6.0  # natural logarithms
-
-
-class Conv(nn.Conv2d):
-    """A convolution over (batch, band, frame, channel)."""
-
-    def forward(self, hidden: Tensor) -> Tensor:
-        return super().forward(hidden.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
 
 
 class Block(nn.Module):

@@ -15,7 +15,7 @@ from torch.nn.functional import avg_pool1d, pad
 
 from torchiva.channels.judge import Judgement
 from torchiva.geometry.steering import diffuse_coherence, steering_vectors
-from torchiva.networks.bands import fit_bins
+from torchiva.networks.bands import fit_bins, squared
 from torchiva.primitives import correlation, identity, norm, to_planes, whitening
 
 BINS, SHARED = 2048, 8  # of the filters' transform: those up to 4 kHz, and the neighbours that share their beams
@@ -79,16 +79,16 @@ class Regression:
     def on(self, output: Tensor) -> Responses:
         """For an estimate `output` (batch, freq, frame). Cells count for less where the mixture is loud."""
         y = fit_bins(output, BINS)
-        power = y.real.square() + y.imag.square()
+        power = squared(y)
         energy = (power * self.weights).sum(-1)
         loaded = energy + NOTCH * _smoothed(energy[..., None], NEAR)[..., 0] + TINY
         response = correlation(self.planes, to_planes((y * self.weights)[:, None]))[..., 0] / loaded[..., None]
         heard = (self.rows @ response.unflatten(1, (-1, SHARED)).mT).transpose(1, 2).flatten(2)
-        powers = heard.real.square() + heard.imag.square()
+        powers = squared(heard)
         beams, totals = powers[:, :BEAMS], powers[:, BEAMS:].unflatten(1, (len(LOADINGS), -1)).sum(2)
         logs = torch.cat([(torch.cat([beams, totals], 1) + NOTCH).log(), -_ripples(power, energy)], 1) / 2
 
-        explained = torch.view_as_real(response).square().sum((-1, -2)) * energy / self.count
+        explained = squared(response).sum(-1) * energy / self.count
         error = (self.energy - explained).relu() / (loaded * self.frames)
         spectrum = power.sum(-1) / (power.sum((1, 2))[:, None] / BINS + TINY)
         traits = torch.cat([torch.stack([error, spectrum, self.count.expand_as(error)], 1), self.directivity], 1)

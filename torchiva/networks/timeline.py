@@ -10,6 +10,13 @@ from torchiva.core.constants import constant, kept
 from torchiva.networks.bands import band_of_bin
 
 
+class Conv(nn.Conv2d):
+    """A convolution over (batch, band, frame, channel)."""
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return super().forward(hidden.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+
+
 class Timeline:
     """A whole clip. Hidden tensors are (batch, band, frame, channel).
 
