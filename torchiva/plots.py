@@ -15,7 +15,7 @@ from torch.nn.functional import adaptive_avg_pool1d
 
 from torchiva.core.stft import mask_stft
 from torchiva.extraction.extractor import Extraction
-from torchiva.extraction.passes import filter_stft
+from torchiva.extraction.fitting import filter_stft
 from torchiva.geometry.array import MicArray
 from torchiva.geometry.steering import angles_of
 from torchiva.io.files import atomic_path

@@ -15,9 +15,11 @@ from torchiva.channels.repair import Health, repair
 from torchiva.core.checks import Lengths, check_size, for_each_item, is_readable
 from torchiva.core.precision import full_precision
 from torchiva.core.spans import Audio, cross_fade
+from torchiva.core.stft import mask_stft
 from torchiva.extraction.aims import aim, by_array, found_azimuth
 from torchiva.extraction.changes import WHOLE_SECONDS, longest_piece
-from torchiva.extraction.passes import Analysis, Pass, filter_stft
+from torchiva.extraction.fitting import filter_stft
+from torchiva.extraction.passes import Analysis, Pass
 from torchiva.extraction.pieces import Span, Voice, absence_gain, extract_pieces, moving_spans, still_spans
 from torchiva.geometry.array import MicArray
 from torchiva.geometry.inputs import flatten_angle, flatten_waveform, item_arrays
@@ -215,7 +217,7 @@ class Extractor(ArrayModule):
         with torch.no_grad():
             detections = detect_throughout(frozen_network(like.device), audio, self.array, self.sample_rate)
             path = follow(detections, *_flatten_angles(azimuth, elevation, torch.Size(), like), self.array.grid)[0]
-        return moving_spans(audio, len(self.array), self.sample_rate, path, BLOCK * self.stft.hop / 8)
+        return moving_spans(audio, len(self.array), self.sample_rate, path, BLOCK * mask_stft(self.sample_rate).hop)
 
     def _flatten(self, waveform: Tensor, lengths: Lengths) -> tuple[Tensor, Tensor | None]:
         flat, ends = flatten_waveform(waveform, self.array, self.sample_rate, lengths)
@@ -259,7 +261,7 @@ class Extractor(ArrayModule):
         turn, rise = azimuth[item], None if elevation is None else elevation[item]
         spans: Iterator[Span] = iter(())
         if audio.samples and (turn.ndim or (rise is not None and rise.ndim)):
-            step = self.stft.hop // 8
+            step = mask_stft(self.sample_rate).hop
             path = unit_vector(turn, 0 * turn if rise is None else rise)[: audio.samples : step]
             spans = moving_spans(audio, len(self.array), self.sample_rate, path, step)
             spans = (span._replace(elevation=None) if rise is None else span for span in spans)

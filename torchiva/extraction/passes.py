@@ -7,28 +7,18 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import avg_pool1d, pad
 
-from torchiva.beamforming.wiener import fit_clip
 from torchiva.channels.repair import repair
 from torchiva.core.checks import inside
 from torchiva.core.precision import full_precision
 from torchiva.core.stft import STFT, mask_stft
+from torchiva.extraction.fitting import BETWEEN_PASSES, LAST_PASS, LongFrames
 from torchiva.geometry.steering import unit_vector
-from torchiva.networks.bands import spread_over_bins
 from torchiva.networks.features import Aim, Features
 from torchiva.networks.mask import MaskNetwork
 from torchiva.networks.responses import Regression
 from torchiva.networks.timeline import Timeline
 from torchiva.primitives import to_planes
-
-OVERSAMPLING = 8  # the filters are this much longer than the mask's frames, to take in more of the room's response
-
-
-def filter_stft(sample_rate: int) -> STFT:
-    """The transform in which the filters act: frames of about 512 ms."""
-    short = mask_stft(sample_rate)
-    return STFT(OVERSAMPLING * short.n_fft, OVERSAMPLING * short.hop)
 
 
 class Pass(NamedTuple):
@@ -65,16 +55,13 @@ class Analysis:
 
     def __init__(self, waveform: Tensor, positions: Tensor, sample_rate: int, lengths: Tensor | None = None) -> None:
         batch, _, self.samples = waveform.shape
-        self.short, self.long = mask_stft(sample_rate), filter_stft(sample_rate)
+        self.short = mask_stft(sample_rate)
         self.positions, self.bin_hertz, is_ragged = positions, sample_rate / self.short.n_fft, lengths is not None
         self.repaired = repaired = repair(waveform, positions, sample_rate, lengths)
         if lengths is None:
             lengths = torch.full((batch,), self.samples, device=waveform.device)
         self.inside = inside(lengths, self.samples).to(waveform.dtype)
-        valid, self.valid_long = (
-            inside(stft.frame_count(lengths), stft.frame_count(self.samples))[:, None].to(waveform.dtype)
-            for stft in (self.short, self.long)
-        )
+        valid = inside(self.short.frame_count(lengths), self.short.frame_count(self.samples)).to(waveform.dtype)
         with full_precision(waveform):
             channels = repaired.channels
             level = (channels.power * self.short.window_energy).sqrt()
@@ -82,8 +69,10 @@ class Analysis:
             self.scale, self.balance = reference_level * repaired.peak, gain * reference_level * repaired.health.sign
             self.spectrogram = repaired.spectrogram * gain[..., None, None]
             self.mixture = channels.of_reference(self.spectrogram)
-            self.planes = to_planes(self.long(repaired.waveform * gain[..., None]))
-            timeline = Timeline(valid[:, None] if is_ragged else None)
+            balanced = repaired.waveform * gain[..., None]
+            self.between = LongFrames(balanced, lengths, sample_rate, BETWEEN_PASSES)
+            self.last = LongFrames(balanced, lengths, sample_rate, LAST_PASS)
+            timeline = Timeline(valid[:, None, None] if is_ragged else None)
             self.features = Features(to_planes(self.spectrogram), channels.usable, timeline)
 
     def passes(
@@ -99,27 +88,28 @@ class Analysis:
         `positions` take the place of the array's own in steering.
         """
         positions, channels = self.positions if positions is None else positions, self.repaired.channels
-        with full_precision(self.planes):
+        with full_precision(self.scale):
             inputs = self.features.towards(Aim.of(positions, channels.usable, azimuth, elevation, self.bin_hertz))
             if network.equalizer:
-                steering = positions, unit_vector(azimuth, elevation), self.bin_hertz / OVERSAMPLING
-                regression = Regression(self.planes, self.valid_long, channels, *steering)
+                steering = positions, unit_vector(azimuth, elevation), self.bin_hertz / BETWEEN_PASSES
+                regression = Regression(self.between.planes, self.between.valid, channels, *steering)
         embedding, timeline = network.embed(*inputs), self.features.timeline
         output, feedback, memory, equalized = self.mixture / 2, None, None, None
         is_whole = torch.is_grad_enabled() and not truncate
         for remaining in reversed(range(network.passes)):
             prediction = network(embedding, timeline, feedback, memory)
-            with full_precision(self.planes):
+            frames = self.between if remaining else self.last
+            with full_precision(self.scale):
                 estimate, goal = prediction.estimates(output, self.mixture)
-                goal = self.long(self.synthesize(self.short, goal))
-                filters, fitted = fit_clip(self.planes, goal, self._weights(prediction.confidence), self.valid_long)
+                filters, fitted = frames.fit(self.synthesize(self.short, goal), prediction.confidence)
             if network.equalizer:
-                with full_precision(self.planes), torch.set_grad_enabled(is_whole):
-                    responses = regression.on(fitted)
-                gains, equalized = network.equalizer(responses, fitted.shape[1], equalized)
+                with full_precision(self.scale), torch.set_grad_enabled(is_whole):
+                    heard = fitted if remaining else self.between.stft(self.synthesize(frames.stft, fitted))
+                    responses, finer = regression.on(heard), frames.oversampling // BETWEEN_PASSES
+                gains, equalized = network.equalizer(responses, fitted.shape[1], finer, equalized)
                 filters, fitted = filters * gains[..., None], fitted * gains
-            with full_precision(self.planes):
-                speech, memory = self.synthesize(self.long, fitted), prediction.memory
+            with full_precision(self.scale):
+                speech, memory = self.synthesize(frames.stft, fitted), prediction.memory
                 if remaining:
                     output = self.short(speech)
                     with torch.set_grad_enabled(is_whole):
@@ -129,11 +119,3 @@ class Analysis:
 
     def synthesize(self, stft: STFT, spectrogram: Tensor) -> Tensor:
         return stft.inverse(spectrogram, self.samples) * self.inside
-
-    def _weights(self, confidence: Tensor) -> Tensor:
-        """Log weights on the mask's grid, to weights on the filters'."""
-        bins, frames = self.planes.shape[1], self.planes.shape[-1]
-        padded = pad(confidence, (OVERSAMPLING // 2, OVERSAMPLING * frames - confidence.shape[-1]))
-        return spread_over_bins(
-            avg_pool1d(padded, OVERSAMPLING + 1, OVERSAMPLING)[..., :frames].exp(), bins, OVERSAMPLING
-        )

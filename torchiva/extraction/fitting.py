@@ -1,0 +1,45 @@
+"""The long frames on which a clip's filters are fitted, which take in most of the room's response.
+
+The longer they are, the closer a filter can follow the mask network's estimate. Between passes that is a fault, as
+the network learns most from where the filter could not follow it. So only the last pass has the longest frames.
+"""
+
+from __future__ import annotations
+
+from torch import Tensor
+from torch.nn.functional import avg_pool1d, pad
+
+from torchiva.beamforming.wiener import fit_clip
+from torchiva.core.checks import inside
+from torchiva.core.stft import STFT, mask_stft
+from torchiva.networks.bands import spread_over_bins
+from torchiva.primitives import to_planes
+
+BETWEEN_PASSES, LAST_PASS = 8, 16  # times the mask's frames: about 512 and 1,024 ms
+
+
+def filter_stft(sample_rate: int, oversampling: int = LAST_PASS) -> STFT:
+    """By default, the transform in which the finished filters act."""
+    short = mask_stft(sample_rate)
+    return STFT(oversampling * short.n_fft, oversampling * short.hop)
+
+
+class LongFrames:
+    """A `waveform` (batch, mic, time) with `lengths` (batch,), on frames `oversampling` times as long as the mask's.
+
+    Attributes:
+        planes: (batch, freq, 2 * mic, frame).
+        valid: (batch, 1, frame), 1 inside each item's length.
+    """
+
+    def __init__(self, waveform: Tensor, lengths: Tensor, sample_rate: int, oversampling: int) -> None:
+        self.stft, self.oversampling = filter_stft(sample_rate, oversampling), oversampling
+        self.planes = to_planes(self.stft(waveform))
+        self.valid = inside(self.stft.frame_count(lengths), self.planes.shape[-1])[:, None].to(waveform.dtype)
+
+    def fit(self, goal: Tensor, confidence: Tensor) -> tuple[Tensor, Tensor]:
+        """`fit_clip` to a `goal` (batch, time), under log weights `confidence` (batch, band, frame) of the mask's."""
+        ratio, bins, frames = self.oversampling, self.planes.shape[1], self.planes.shape[-1]
+        padded = pad(confidence, (ratio // 2, ratio * frames - confidence.shape[-1]))
+        weights = spread_over_bins(avg_pool1d(padded, ratio + 1, ratio)[..., :frames].exp(), bins, ratio)
+        return fit_clip(self.planes, self.stft(goal), weights, self.valid)
