@@ -156,7 +156,7 @@ def test_a_long_recording_is_cut_where_its_scene_changes():
     rival = speech[1].roll(9000) * (torch.arange(40 * RATE) // (23 * RATE) == torch.arange(2)[:, None])
     mixture = heard(torch.cat([speech[:1], rival]), BOARD, SEATS).sum(0)
     (_, cut), _ = still_parts(Audio.of(mixture), 4, RATE)
-    assert abs(cut / RATE - 23) < 1
+    assert abs(cut / RATE - 23) < 0.15
 
 
 def test_it_is_not_cut_where_somebody_only_pauses():

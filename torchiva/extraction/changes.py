@@ -11,14 +11,15 @@ from torch.nn.functional import normalize
 from torchiva.core.precision import full_precision
 from torchiva.core.spans import Audio
 from torchiva.core.stft import mask_stft
-from torchiva.primitives import correlation, load_diagonal, to_planes
+from torchiva.primitives import correlation, load_diagonal, power, to_planes, whitening
 
 WHOLE_SECONDS = 30  # up to this length, a recording is not cut
 LONGEST_SECONDS = 64
 MOST_SAMPLES = 8_200_000  # times channels, in one piece, which bounds memory
 BINS = slice(16, 144, 2)  # 250 to 2250 Hz
-STEP = 16  # frames between the places where a cut can fall: 0.5 s
+STEP = 16  # frames between the places where a change is looked for: 0.5 s
 SHORTEST = 14  # steps in a piece: 7 s
+DOUBT = 3  # steps on each side of a change, among whose frames the cut is then placed
 CHANGED = 4.2  # times the score of chance
 LEAST_CHANCE = 1e-2  # which keeps silence and pure tones from being cut
 LOADING = 1e-3
@@ -30,14 +31,15 @@ def longest_piece(mics: int, sample_rate: int, seconds: float = LONGEST_SECONDS)
 
 def still_parts(audio: Audio, mics: int, sample_rate: int) -> Iterator[tuple[int, int]]:
     """Stretches, in samples, that follow on from each other and cover the recording."""
-    longest, step = longest_piece(mics, sample_rate), STEP * mask_stft(sample_rate).hop
+    longest, hop = longest_piece(mics, sample_rate), mask_stft(sample_rate).hop
+    shortest = SHORTEST * STEP * hop
     start, whole = 0, longest_piece(mics, sample_rate, WHOLE_SECONDS)
-    while (left := audio.samples - start) > (2 * SHORTEST * step if start and whole > 2 * SHORTEST * step else whole):
-        recording = audio.read(start, start + min(left, longest + SHORTEST * step))
+    while (left := audio.samples - start) > (min(whole, 2 * shortest) if start else whole):
+        recording = audio.read(start, start + min(left, longest + shortest))
         with torch.no_grad(), full_precision(recording):
-            change = first_change(step_covariances(recording, sample_rate))
+            change = first_change(unit_cells(recording, sample_rate))
         if change:
-            stop = start + change * step
+            stop = start + change * hop
         elif left > longest:
             stop = start + min(longest, left // 2)
         else:
@@ -47,24 +49,24 @@ def still_parts(audio: Audio, mics: int, sample_rate: int) -> Iterator[tuple[int
     yield start, audio.samples
 
 
-def step_covariances(waveform: Tensor, sample_rate: int) -> Tensor:
-    """(step, bin, mic, mic) of `waveform` (mic, time), with each cell at unit power."""
+def unit_cells(waveform: Tensor, sample_rate: int) -> Tensor:
+    """The planes (step, bin, 2 * mic, STEP) of `waveform` (mic, time), with each cell at unit power."""
     x = mask_stft(sample_rate)(waveform / (waveform.abs().max() + 1e-30))[:, BINS]
     steps = x[..., : x.shape[-1] // STEP * STEP].unflatten(-1, (-1, STEP)).movedim(2, 0)
-    cells = normalize(to_planes(steps), dim=2)
-    return correlation(cells, cells)
+    return normalize(to_planes(steps), dim=2)
 
 
-def first_change(covariances: Tensor) -> int:
-    """The step at which the sound field first changes, or 0, by binary segmentation.
+def first_change(cells: Tensor) -> int:
+    """The frame at which the sound field first changes, or 0, by binary segmentation.
 
     A cut's score is the likelihood ratio `(a + b) log det C - a log det A - b log det B`, for the mean covariances of
     the `a` steps before it, the `b` after it, and all. The best cut is taken, then the best before that, and so on
     while they beat chance: the score of parting odd steps from even. A move that lasts does, and a pause does not.
     """
-    change, count = 0, len(covariances)
+    change, count, end = 0, len(cells), len(cells)
     if count < 2 * SHORTEST:
         return change
+    covariances = correlation(cells, cells)
     sums, steps = covariances.cumsum(0), torch.arange(1, count + 1, device=covariances.device)
     before = steps * _log_det(sums / steps[:, None, None, None])
     halves = covariances[0::2], covariances[1::2]
@@ -76,11 +78,30 @@ def first_change(covariances: Tensor) -> int:
         score, best = (before[count - 1] - before[cuts] - after).max(0)
         if not score > CHANGED * (chance + LEAST_CHANCE):
             break
-        change = count = SHORTEST + int(best)
-    return change
+        end, change = count, SHORTEST + int(best)
+        count = change
+    if not change:
+        return change
+    first, last = change - DOUBT, change + DOUBT
+    sides = torch.stack([covariances[:first].mean(0), covariances[last:end].mean(0)])
+    return first * STEP + _likeliest_frame(cells[first:last], sides)
+
+
+def _likeliest_frame(cells: Tensor, sides: Tensor) -> int:
+    """Where in `cells` one of the covariances `sides` (2, bin, mic, mic) gives way to the other.
+
+    A cell's cost is `mics log x^H C^-1 x + log det C`, that of a complex angular central Gaussian.
+    """
+    planes, (_, bins, mics, _) = cells.permute(1, 2, 0, 3).flatten(2).expand(2, -1, -1, -1), sides.shape
+    misfits = power(whitening(_loaded(sides)), planes.contiguous(), None, bins).sum(1)
+    earlier, later = mics * (misfits + 1e-30).log().mean(1) + _log_det(sides)[:, None]
+    return int((earlier - later).cumsum(0).argmin())
+
+
+def _loaded(covariances: Tensor) -> Tensor:
+    return load_diagonal(covariances, LOADING / covariances.shape[-1], 1e-6)
 
 
 def _log_det(covariances: Tensor) -> Tensor:
     """The mean over the bins, which is a Gaussian model's cost for each step."""
-    loaded = load_diagonal(covariances, LOADING / covariances.shape[-1], 1e-6)
-    return 2 * torch.linalg.cholesky_ex(loaded).L.diagonal(dim1=-2, dim2=-1).real.log().sum(-1).mean(-1)
+    return 2 * torch.linalg.cholesky_ex(_loaded(covariances)).L.diagonal(dim1=-2, dim2=-1).real.log().sum(-1).mean(-1)

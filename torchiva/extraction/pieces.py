@@ -16,7 +16,7 @@ from torchiva.core.spans import Audio
 from torchiva.extraction.changes import still_parts
 from torchiva.geometry.steering import angles_of
 
-OVERLAP_SECONDS = 0.5  # of still pieces
+OVERLAP_SECONDS = 0.1  # of still pieces; it is short, as each one's filters are wrong for the next scene
 TRAVEL = 0.12  # how far a talker may move between two pieces, as the chord of the unit circle: 7 degrees
 SHORTEST_SECONDS = 0.7  # between two pieces
 CONTEXT_SECONDS = 0.35  # read on each side of a moving talker's piece, beyond its fades
