@@ -11,7 +11,7 @@ from torchiva.core.memory import keep_freed_memory
 from torchiva.core.precision import full_precision
 from torchiva.primitives import covariance, from_planes, inverse, matmul, to_planes, whitening
 from torchiva.primitives.composites import delayed_covariance, filter_delayed, load_items, solve_definite
-from torchiva.primitives.matrices import suits_numba
+from torchiva.primitives.dispatch import suits_numba
 
 FRAMES_PER_UNKNOWN = 4  # with fewer, the prediction would fit the speech itself
 CPU_VALUES, GPU_VALUES = 2**19, 2**27  # in the delayed frames that are held at once

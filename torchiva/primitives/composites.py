@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from torchiva.primitives.dispatch import _fused, solve
-from torchiva.primitives.matrices import load_diagonal, suits_numba
+from torchiva.primitives.dispatch import fused, solve, suits_numba
+from torchiva.primitives.matrices import load_diagonal
 from torchiva.primitives.planes import apply_filters
 
 Function = TypeVar("Function", bound=Callable)
@@ -29,7 +29,7 @@ def fusable(function: Function) -> Function:
     @wraps(function)
     def call(*args: Any) -> Tensor:
         if suits_numba(*[value for value in args if isinstance(value, Tensor)]):
-            return getattr(_fused("cpu"), function.__name__)(*args)
+            return getattr(fused("cpu"), function.__name__)(*args)
         return function(*args)
 
     return cast(Function, call)

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchiva.core.constants import is_transforming
+from torchiva.core.constants import is_tracing, is_transforming
 from torchiva.core.precision import full_precision
 from torchiva.primitives import gradients, plain
 
@@ -59,6 +59,19 @@ def unfused() -> Iterator[None]:
         _fusing.reset(token)
 
 
+def suits_numba(*tensors: Tensor) -> bool:
+    """Whether the CPU's kernels that pass no gradient may take these."""
+    if is_tracing(tensors[0]) or (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
+        return False
+    return tensors[0].is_cpu and _forms(tensors[0]) is not plain
+
+
+@cache
+def fused(name: str) -> ModuleType:
+    """A module of this folder, imported only now, as numba and Triton are slow to load."""
+    return import_module(f"torchiva.primitives.{name}")
+
+
 def _run(name: str, first: Tensor, second: Tensor, *settings: Any) -> Tensor:
     if is_transforming():
         return getattr(plain, name)(first, second, *settings)
@@ -71,13 +84,8 @@ def _forms(tensor: Tensor) -> ModuleType:
     if type(tensor) is not Tensor or tensor.dtype not in (torch.float32, torch.complex64) or not _fusing.get():
         return plain
     if tensor.is_cpu:
-        return _fused("cpu")
-    return _fused("cuda") if tensor.is_cuda and os.environ.get(TRITON_SWITCH) == "1" else plain
-
-
-@cache
-def _fused(device: str) -> ModuleType:
-    return import_module(f"torchiva.primitives.{device}")
+        return fused("cpu")
+    return fused("cuda") if tensor.is_cuda and os.environ.get(TRITON_SWITCH) == "1" else plain
 
 
 class _Primitive(torch.autograd.Function):

@@ -2,18 +2,13 @@
 
 from __future__ import annotations
 
-from functools import cache
-from importlib import import_module
-from types import ModuleType
-
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchiva.core.constants import is_tracing, kept
+from torchiva.core.constants import kept
 from torchiva.core.replacement import replaceable
-from torchiva.primitives import plain
-from torchiva.primitives.dispatch import _forms, solve
+from torchiva.primitives.dispatch import fused, solve, suits_numba
 
 MOST_IN_EIGH = 16_384
 
@@ -51,20 +46,8 @@ def whitening(covariances: Tensor) -> Tensor:
     if not (covariances.is_complex() and suits_numba(covariances)):
         return inverse(torch.linalg.cholesky_ex(covariances).L)
     stack = np.ascontiguousarray(covariances.numpy(force=True)).reshape(-1, *covariances.shape[-2:])
-    hermitian_kernels().whitening(stack, white := np.zeros_like(stack))
+    fused("hermitian_kernels").whitening(stack, white := np.zeros_like(stack))
     return torch.from_numpy(white.reshape(covariances.shape))
-
-
-def suits_numba(*tensors: Tensor) -> bool:
-    """Whether `hermitian_kernels` may take these. They pass no gradient."""
-    if is_tracing(tensors[0]) or (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
-        return False
-    return tensors[0].is_cpu and _forms(tensors[0]) is not plain
-
-
-@cache
-def hermitian_kernels() -> ModuleType:
-    return import_module("torchiva.primitives.hermitian_kernels")
 
 
 def eigenvectors(matrices: Tensor) -> Tensor:

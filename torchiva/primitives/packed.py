@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from torchiva.core.replacement import replaceable
-from torchiva.primitives.dispatch import solve
-from torchiva.primitives.matrices import hermitian_kernels, suits_numba
+from torchiva.primitives.dispatch import fused, solve, suits_numba
 
 
 @replaceable
@@ -23,7 +22,7 @@ def solve_packed(matrices: Tensor, columns: Tensor) -> Tensor:
     if suits_numba(matrices, columns):
         result = columns.new_empty(columns.shape)
         arrays = (part.detach().contiguous().numpy() for part in (matrices, columns, result))
-        hermitian_kernels().solve_packed(*arrays)
+        fused("hermitian_kernels").solve_packed(*arrays)
         return result
     packed, (real, imag) = matrices.permute(0, 3, 1, 2), columns.permute(0, 3, 1, 2).chunk(2, -1)
     solution = solve(torch.complex(packed + packed.mT, packed - packed.mT), 2 * torch.complex(real, imag))

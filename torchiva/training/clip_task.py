@@ -38,7 +38,6 @@ class ClipTraining(Training):
                 total = (signal * present).mean() + PRESENCE * presence + SPEAKING * speaking
                 loss = loss + total * (1 if result is passes[-1] else EARLIER_PASSES)
             quiet = spectral_error_db(*map(compressed, (analysis.short(speech / analysis.scale), spectrogram)))
-        loss = loss + COMPRESSED * (quiet * present).mean()
-        loss = loss + (self.judge(speech[heard], target[heard]) if heard.any() else 0)
+        loss = loss + COMPRESSED * (quiet * present).mean() + self.judged(speech, target)
         figures = {"compressed": quiet[heard], "presence": (passes[-1].presence > 0) == heard}
         return loss, {"gain": gains(speech, target, batch), **figures}

@@ -47,6 +47,11 @@ class Training(pl.LightningModule):
         """Override this to add a loss of your own on (batch, time). It sees the items that have a target."""
         return self.distance_weight * self.distance(speech, target).mean() if self.distance else 0.0
 
+    def judged(self, speech: Tensor, target: Tensor) -> Tensor | float:
+        """`judge`, as a mean over the whole batch. Items with no target add nothing."""
+        heard = target.any(-1)
+        return self.judge(speech[heard], target[heard]) * heard.float().mean() if heard.any() else 0.0
+
     def training_step(self, batch: Any) -> Tensor:
         loss, _ = self(batch)
         self.log("loss", loss, prog_bar=True, on_step=True, on_epoch=True, batch_size=1)

@@ -114,7 +114,7 @@ class Scenes(Dataset[Example]):
         first, *others = _apart([room.places[0]] * paces + places, grid, CLOSEST if present else CLEAR)
         rivals = others[: rng.choice(len(odds.rivals), p=odds.rivals)]
         spare = others[len(rivals) :] if present or rng.random() < 0.5 else [first, *others[len(rivals) :]]
-        is_din = bool(odds.din) and rng.random() < odds.din
+        is_din = rng.random() < odds.din
         machines = spare[: max(is_din, rng.choice(len(odds.machines), p=odds.machines))]
 
         lead = min(samples // 3, 1.5 * SAMPLE_RATE) * (rng.random() < 0.3)  # recordings often open with noise alone

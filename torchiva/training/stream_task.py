@@ -47,9 +47,8 @@ class StreamTraining(Training):
             active = max_pool1d(pad(power, (HELD_BLOCKS - 1, 0)), HELD_BLOCKS, 1) > ACTIVE * power.amax(-1, True)
             loss = (signal * torch.where(present[:, 0], 1, ABSENT)).mean()
             loss = loss + PRESENCE * binary_cross_entropy_with_logits(presence, active.to(presence.dtype))
-            heard = present[:, 0]
-            loss = loss + (self.judge(speech[heard], target[heard]) * heard.float().mean() if heard.any() else 0)
-        return loss, {"gain": gains(speech, target, batch), "presence": (presence > 0) == active}
+        figures = {"gain": gains(speech, target, batch), "presence": (presence > 0) == active}
+        return loss + self.judged(speech, target), figures
 
 
 def _streamed(step: Step, batch: Example) -> tuple[Tensor, Tensor, Tensor]:
