@@ -153,6 +153,17 @@ def test_under_torch_compile(name, device):
     assert error(*outputs) < 1e-3 and error(*gradients) < 2e-2
 
 
+@torch.no_grad()
+def test_one_compiled_graph_serves_changing_lengths():
+    extractor, graphs = Extractor(LINE), []
+    extractor.network.passes = 2
+    compiled = torch.compile(extractor, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
+    for samples in (20_000, 41_111):
+        torch._dynamo.maybe_mark_dynamic(waveform := torch.randn(4, samples), 1)
+        assert error(compiled(waveform, 60), extractor(waveform, 60)) < 1e-3
+    assert len(graphs) == 1
+
+
 def test_inside_a_model_under_ddp(tmp_path):
     torch.distributed.init_process_group("gloo", f"file://{tmp_path}/group", rank=0, world_size=1)
     try:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import max_pool1d, pad
+from torch.nn.functional import pad
 
 from torchiva.channels import levels
 from torchiva.channels.coherence import LOW_BINS, LowBand, polarity
@@ -92,7 +92,8 @@ def _thumps(powers: Tensor, counted: Tensor) -> Tensor:
 
 def _windows(values: Tensor, size: int) -> Tensor:
     """(batch, ..., time) to (batch, window, ..., size), filled up with zeros."""
-    return pad(values, (0, -values.shape[-1] % size)).unflatten(-1, (-1, size)).movedim(-2, 1)
+    count = (values.shape[-1] + size - 1) // size
+    return pad(values, (0, count * size - values.shape[-1])).unflatten(-1, (count, size)).movedim(-2, 1)
 
 
 def _by_frame(flags: Tensor, frames: int) -> Tensor:
@@ -101,4 +102,4 @@ def _by_frame(flags: Tensor, frames: int) -> Tensor:
 
 
 def _widen(flags: Tensor, frames: int) -> Tensor:
-    return max_pool1d(flags.float(), 2 * frames + 1, 1, frames) > 0
+    return pad(flags, (frames, frames)).unfold(-1, 2 * frames + 1, 1).any(-1)

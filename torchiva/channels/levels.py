@@ -63,7 +63,7 @@ def swamping(powers: Tensor, gains: Tensor, live: Tensor, gaps: Tensor) -> tuple
     nearest = gaps.where(gaps > 0, torch.inf).amin(-1)[:, None, None]
     reach = (1 + nearest / CLOSEST_TALKER).square()
     # Wind can be on several microphones at once, so the yardstick is the middle one, unless they are far apart.
-    middle = ranked.take_along_dim((live.sum(-1, keepdim=True) // 2)[:, None], -1)
+    middle = ranked.gather(-1, (live.sum(-1, keepdim=True) // 2)[:, None].expand_as(ranked[..., :1]))
     others = middle.where((nearest < CLOSEST_TALKER / 2) & (middle < levelled), largest_other(levelled))
     excess = levelled / (reach * others + SILENT_POWER) * (live.sum(-1) > 1)[:, None, :, None]
     loud = levelled > middle[:, 1:].sum(1, keepdim=True)

@@ -35,7 +35,9 @@ def even_parts(start: int, stop: int, longest: float) -> list[tuple[int, int]]:
     >>> even_parts(0, 10, 4)
     [(0, 3), (3, 6), (6, 10)]
     """
-    count = max(1, math.ceil((stop - start) / longest))
+    if stop - start <= longest:
+        return [(start, stop)]
+    count = math.ceil((stop - start) / longest)
     return list(pairwise(start + (stop - start) * index // count for index in range(count + 1)))
 
 

@@ -187,6 +187,8 @@ class Extractor(ArrayModule):
         Wind, knocks and dropouts are patched first, as they were when the filters were fitted.
         """
         flat, _ = flatten_waveform(waveform, self.array, self.sample_rate)
+        if filters.shape[-2:] != (shape := (self.stft.n_fft // 2 + 1, len(self.array))):
+            raise ValueError(f"expected filters of shape (..., {shape[0]}, {shape[1]}), but got {tuple(filters.shape)}")
         if flat.numel():
             repaired = repair(flat, self.array.centred(flat), self.sample_rate)
             patched = repaired.waveform * (repaired.peak * repaired.health.sign)[..., None]

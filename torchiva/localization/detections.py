@@ -112,9 +112,9 @@ def _stretches(
     x, history, points = repaired.spectrogram, History(), grid.points_like(positions)
     with full_precision(x):
         steering = Steering.of(positions, repaired.channels.usable, points, sample_rate / mask_stft(sample_rate).n_fft)
-    frames = x.shape[-1] + -x.shape[-1] % BLOCK + LOOKAHEAD
+    blocks = (x.shape[-1] + LOOKAHEAD + BLOCK - 1) // BLOCK
     most = (CELLS_AT_ONCE if x.is_cpu else GPU_CELLS_AT_ONCE) // (len(points) * len(x))
-    for first, last in even_parts(0, frames // BLOCK, max(2 * LOOKAHEAD, most) // BLOCK):
+    for first, last in even_parts(0, blocks, max(2 * LOOKAHEAD, most) // BLOCK):
         start, stop = BLOCK * first, BLOCK * last
         part, history = x[..., start:stop], History(tuple(history.kept))
         with full_precision(x):
