@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import avg_pool1d
+from torch.nn.functional import pad
 
 from torchiva.primitives import apply_filters, correlation, covariance, from_planes, solve, to_planes
 
@@ -59,7 +59,7 @@ def fit_clip(planes: Tensor, estimate: Tensor, confidence: Tensor, valid: Tensor
         The filters (batch, freq, 1, mic), and their output (batch, freq, frame) at the scale of the estimate.
     """
     power = estimate.real.square() + estimate.imag.square()
-    local = avg_pool1d(power.mT, NEIGHBOURS, 1, NEIGHBOURS // 2).mT
+    local = pad(power, (0, 0, NEIGHBOURS // 2, NEIGHBOURS // 2)).unfold(1, NEIGHBOURS, 1).sum(-1)
     frames = valid.sum(-1, keepdim=True)
     relative = local / (local.sum(-1, keepdim=True) / frames + TINY)
     equations = NormalEquations.of(planes, estimate, confidence * (relative + FLOOR).rsqrt() / frames)

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from torchiva.core.constants import kept
+
 HOP_SECONDS = 0.032  # of the networks' frames
 
 Count = TypeVar("Count", int, Tensor)
@@ -74,7 +76,7 @@ class STFT:
         count = (samples.shape[-1] - self.overlap) // self.hop
         if count == 0:
             return chunk.new_zeros(*chunk.shape[:-1], self.n_fft // 2 + 1, 0, dtype=chunk.dtype.to_complex()), samples
-        frames = samples.unfold(-1, self.n_fft, self.hop) * self._window(chunk)
+        frames = samples.unfold(-1, self.n_fft, self.hop) * _window(chunk, self.n_fft)
         return torch.fft.rfft(frames).mT, samples[..., count * self.hop :]
 
     def synthesize(self, spectrogram: Tensor, tail: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -82,19 +84,28 @@ class STFT:
         *batch, bins, count = spectrogram.shape
         if bins != self.n_fft // 2 + 1:
             raise ValueError(f"expected (..., {self.n_fft // 2 + 1}, frame), but got {tuple(spectrogram.shape)}")
-        window = self._window(spectrogram).view(-1, self.hop)
+        window = _dual_window(spectrogram, self.n_fft, self.hop)
         blocks = window.new_zeros(*batch, count + len(window) - 1, self.hop)
         if tail is not None:
             blocks[..., : len(window) - 1, :] = tail.unflatten(-1, (-1, self.hop))
         if count:
             frames = torch.fft.irfft(spectrogram.mT, self.n_fft).unflatten(-1, window.shape)
-            for shift, part in enumerate((frames * (window / window.square().sum(0))).unbind(-2)):
+            for shift, part in enumerate((frames * window).unbind(-2)):
                 blocks[..., shift : shift + count, :] += part
         samples = blocks.flatten(-2)
         return samples[..., : count * self.hop], samples[..., count * self.hop :]
 
-    def _window(self, like: Tensor) -> Tensor:
-        return torch.hann_window(self.n_fft, dtype=like.real.dtype, device=like.device)
+
+@kept
+def _window(like: Tensor, size: int) -> Tensor:
+    return torch.hann_window(size, dtype=like.real.dtype, device=like.device)
+
+
+@kept
+def _dual_window(like: Tensor, size: int, hop: int) -> Tensor:
+    """(size / hop, hop): the window for synthesis, whose product with `_window` overlaps to 1."""
+    window = _window(like, size).view(-1, hop)
+    return window / window.square().sum(0)
 
 
 def mask_stft(sample_rate: int) -> STFT:
