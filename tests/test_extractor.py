@@ -8,6 +8,7 @@ from support import BOARD, LINE, RATE, error, gain, plane_wave, voices
 
 from torchiva import Extractor, MicArray
 from torchiva.metrics import ratio_db, si_sdr
+from torchiva.weights import load_network
 
 
 @pytest.fixture
@@ -107,6 +108,16 @@ def test_the_whole_band_at_any_rate(rate, device):
     assert gain(output, target + other, target[0]) > 12
     top, top_target = (torch.fft.rfft(signal)[-rate // 4 :] for signal in (output, target[0]))
     assert error(top, top_target) < 0.7
+
+
+def test_longer_frames_in_the_last_pass_gain_more(scene, mixture, tmp_path):
+    network, gains = load_network(), []
+    for network.oversampling in (8, 16):
+        Extractor(LINE, weights=network).save(tmp_path / "saved.safetensors")
+        result = Extractor(LINE, weights=tmp_path / "saved.safetensors").analyze(mixture.cpu(), 60)
+        assert len(result.filters) == 512 * network.oversampling + 1
+        gains.append(si_sdr(result.speech, scene.images[0, 0]))
+    assert gains[1] > gains[0]
 
 
 def test_silence(extractor, scene, mixture):

@@ -159,6 +159,14 @@ def test_a_long_recording_is_cut_where_its_scene_changes():
     assert abs(cut / RATE - 23) < 0.15
 
 
+def test_a_cut_that_must_be_made_falls_where_somebody_shifts_a_little():
+    speech, (azimuth, *place) = voices(75), SEATS[1]
+    rival = speech[1].roll(9000) * ((torch.arange(75 * RATE) >= 55 * RATE) == torch.tensor([[False], [True]]))
+    mixture = heard(torch.cat([speech[:1], rival]), BOARD, [*SEATS[:2], (azimuth + 5, *place)]).sum(0)
+    (_, cut), _ = still_parts(Audio.of(mixture), 4, RATE)
+    assert abs(cut / RATE - 55) < 1
+
+
 def test_it_is_not_cut_where_somebody_only_pauses():
     speech = voices(56)
     speech[1] *= torch.arange(56 * RATE) % (9 * RATE) < 6 * RATE
@@ -182,7 +190,7 @@ def test_what_was_turned_down_is_reported(tmp_path, capsys):
         ("--array", BOARD_SPEC, "--azimuth", 30),
     )
     assert run("extract", source, "-o", tmp_path / "a.wav", *options) == 0
-    assert re.search(r"(19|20) s are turned down.*: from 1[23].0 to 32.0 s", capsys.readouterr().err)
+    assert re.search(r"(19|20) s are turned down.*: from (11.9|12.0|12.1) to 32.0 s", capsys.readouterr().err)
     assert run("batch", source.parent, "-o", tmp_path / "out", *options) == 0
     (row,) = csv.DictReader((tmp_path / "out/report.csv").read_text().splitlines())
-    assert row["status"] == "doubtful" and row["turned_down"] in ("12.0 to 32.0 s", "13.0 to 32.0 s")
+    assert row["status"] == "doubtful" and row["turned_down"] in [f"{start} to 32.0 s" for start in (11.9, 12.0, 12.1)]

@@ -13,9 +13,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool1d
 
-from torchiva.core.stft import mask_stft
+from torchiva.core.stft import STFT, mask_stft
 from torchiva.extraction.extractor import Extraction
-from torchiva.extraction.fitting import filter_stft
 from torchiva.geometry.array import MicArray
 from torchiva.geometry.steering import angles_of
 from torchiva.io.files import atomic_path
@@ -85,7 +84,8 @@ def extraction(
 
     `recording` is (mic, time), and `result` is its analysis, with no batch axes.
     """
-    short, long, samples = mask_stft(sample_rate), filter_stft(sample_rate), recording.shape[1]
+    hop = len(result.filters) - 1
+    short, long, samples = mask_stft(sample_rate), STFT(2 * hop, hop), recording.shape[1]
     filters, reference = result.filters.cpu(), int(result.reference)
     signals = recording[reference], result.speech.cpu(), long.inverse(result.pilot.cpu(), samples)
     levels = _decibels(short(torch.stack(signals)))

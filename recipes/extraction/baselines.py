@@ -1,5 +1,7 @@
 """What else could take a talker out. Each maps a scene to a waveform."""
 
+from functools import partial
+
 import torch
 
 from recipes.common import RATE
@@ -8,7 +10,8 @@ from torchiva import STFT, AuxIVA, Extractor
 from torchiva.metrics import si_sdr
 from torchiva.primitives import load_diagonal
 
-SHORT, LONG = STFT(2048, 512), STFT(8192, 2048)  # 128 and 512 ms
+SHORT = STFT(2048, 512)
+ORACLE_FRAMES = (128, 512, 1024)  # milliseconds
 
 
 def covariance(x: torch.Tensor, mask: torch.Tensor | float = 1.0) -> torch.Tensor:
@@ -36,11 +39,15 @@ def blind_iva(scene: Scene) -> torch.Tensor:
     return outputs[si_sdr(outputs, scene.image[0]).argmax()]
 
 
-def oracle_mask_mvdr(scene: Scene, stft: STFT) -> torch.Tensor:
+def oracle_mask_mvdr(scene: Scene, milliseconds: int) -> torch.Tensor:
     """From the cells in which the target is truly the louder."""
+    stft = STFT(size := RATE * milliseconds // 1000, size // 4)
     x, target = stft(scene.mixture.double()), stft(scene.image[0])
     mask = (target.abs() > (x[0] - target).abs()).double().clamp(1e-4, 1 - 1e-4)
     return stft.inverse(souden(x, mask), scene.mixture.shape[1]).float()
+
+
+ORACLES = {f"Oracle-mask MVDR, {ms:,} ms": partial(oracle_mask_mvdr, milliseconds=ms) for ms in ORACLE_FRAMES}
 
 
 def extracted(scene: Scene, dereverb: bool = False) -> torch.Tensor:

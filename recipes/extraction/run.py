@@ -20,8 +20,7 @@ from torchiva.simulation import render
 METHODS = {
     "Steered MPDR": baselines.steered_mpdr,
     "Blind OverIVA, best output": baselines.blind_iva,
-    "Oracle-mask MVDR, 128 ms": partial(baselines.oracle_mask_mvdr, stft=baselines.SHORT),
-    "Oracle-mask MVDR, 512 ms": partial(baselines.oracle_mask_mvdr, stft=baselines.LONG),
+    **baselines.ORACLES,
     "**`Extractor`**": baselines.extracted,
     "`Extractor.stream`, 32 ms": baselines.streamed,
 }

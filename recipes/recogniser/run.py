@@ -29,8 +29,7 @@ if __name__ == "__main__":
     methods = {
         "First microphone": lambda scene: scene.mixture[0],
         "Steered MPDR": baselines.steered_mpdr,
-        "Oracle-mask MVDR, 128 ms": partial(baselines.oracle_mask_mvdr, stft=baselines.SHORT),
-        "Oracle-mask MVDR, 512 ms": partial(baselines.oracle_mask_mvdr, stft=baselines.LONG),
+        **baselines.ORACLES,
         "`Extractor`": baselines.extracted,
         "`Extractor`, `dereverb=True`": partial(baselines.extracted, dereverb=True),
         "Stream, 32 ms": baselines.streamed,

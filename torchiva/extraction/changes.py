@@ -19,7 +19,7 @@ MOST_SAMPLES = 8_200_000  # times channels, in one piece, which bounds memory
 BINS = slice(16, 144, 2)  # 250 to 2250 Hz
 STEP = 16  # frames between the places where a change is looked for: 0.5 s
 SHORTEST = 14  # steps in a piece: 7 s
-DOUBT = 3  # steps on each side of a change, among whose frames the cut is then placed
+DOUBT = 8  # steps on each side of a change, among whose frames the cut is then placed
 CHANGED = 4.2  # times the score of chance
 LEAST_CHANCE = 1e-2  # which keeps silence and pure tones from being cut
 LOADING = 1e-3
@@ -37,7 +37,7 @@ def still_parts(audio: Audio, mics: int, sample_rate: int) -> Iterator[tuple[int
     while (left := audio.samples - start) > (min(whole, 2 * shortest) if start else whole):
         recording = audio.read(start, start + min(left, longest + shortest))
         with torch.no_grad(), full_precision(recording):
-            change = first_change(unit_cells(recording, sample_rate))
+            change = first_change(unit_cells(recording, sample_rate), is_forced=left > longest)
         if change:
             stop = start + change * hop
         elif left > longest:
@@ -56,12 +56,13 @@ def unit_cells(waveform: Tensor, sample_rate: int) -> Tensor:
     return normalize(to_planes(steps), dim=2)
 
 
-def first_change(cells: Tensor) -> int:
+def first_change(cells: Tensor, is_forced: bool) -> int:
     """The frame at which the sound field first changes, or 0, by binary segmentation.
 
     A cut's score is the likelihood ratio `(a + b) log det C - a log det A - b log det B`, for the mean covariances of
     the `a` steps before it, the `b` after it, and all. The best cut is taken, then the best before that, and so on
     while they beat chance: the score of parting odd steps from even. A move that lasts does, and a pause does not.
+    If a cut `is_forced` and none beats chance, the best in the second half is taken, as it may be a small move.
     """
     change, count, end = 0, len(cells), len(cells)
     if count < 2 * SHORTEST:
@@ -75,8 +76,12 @@ def first_change(cells: Tensor) -> int:
         cuts = slice(SHORTEST - 1, count - SHORTEST)
         rest = count - steps[cuts]
         after = rest * _log_det((sums[count - 1] - sums[cuts]) / rest[:, None, None, None])
-        score, best = (before[count - 1] - before[cuts] - after).max(0)
+        scores = before[count - 1] - before[cuts] - after
+        score, best = scores.max(0)
         if not score > CHANGED * (chance + LEAST_CHANCE):
+            if is_forced and not change:
+                half = len(scores) // 2
+                change = SHORTEST + half + int(scores[half:].argmax())
             break
         end, change = count, SHORTEST + int(best)
         count = change

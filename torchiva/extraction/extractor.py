@@ -18,7 +18,7 @@ from torchiva.core.spans import Audio, cross_fade
 from torchiva.core.stft import mask_stft
 from torchiva.extraction.aims import aim, by_array, found_azimuth
 from torchiva.extraction.changes import WHOLE_SECONDS, longest_piece
-from torchiva.extraction.fitting import filter_stft
+from torchiva.extraction.fitting import filter_stft, sounding
 from torchiva.extraction.passes import Analysis, Pass
 from torchiva.extraction.pieces import Span, Voice, absence_gain, extract_pieces, moving_spans, still_spans
 from torchiva.geometry.array import MicArray
@@ -92,7 +92,7 @@ class Extractor(ArrayModule):
         super().__init__(array, sample_rate)
         check_size(len(array), self.sample_rate)
         self.network = mask_network(weights, "pilot", dereverb)
-        self.stft = filter_stft(self.sample_rate)
+        self.stft = filter_stft(self.sample_rate, self.network.oversampling)
         if array.grid.rank > 1:
             frozen_network(torch.device("cpu"))  # loaded now, as a compiled call could not
 
@@ -189,12 +189,13 @@ class Extractor(ArrayModule):
         flat, _ = flatten_waveform(waveform, self.array, self.sample_rate)
         if filters.shape[-2:] != (shape := (self.stft.n_fft // 2 + 1, len(self.array))):
             raise ValueError(f"expected filters of shape (..., {shape[0]}, {shape[1]}), but got {tuple(filters.shape)}")
+        heard = sounding(flat, self.sample_rate).view(*waveform.shape[:-2], flat.shape[-1])
         if flat.numel():
             repaired = repair(flat, self.array.centred(flat), self.sample_rate)
             patched = repaired.waveform * (repaired.peak * repaired.health.sign)[..., None]
             flat = patched.where(repaired.health.usable[..., None], flat)
         spectrogram = self.stft(flat.reshape(waveform.shape[:-2] + flat.shape[1:]))
-        return self.stft.inverse((filters.mT[..., None] * spectrogram).sum(-3), flat.shape[-1])
+        return self.stft.inverse((filters.mT[..., None] * spectrogram).sum(-3), flat.shape[-1]) * heard
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write the network as it is now, for `weights=` and `--weights`."""

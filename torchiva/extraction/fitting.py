@@ -1,7 +1,7 @@
 """The long frames on which a clip's filters are fitted, which take in most of the room's response.
 
 The longer they are, the closer a filter can follow the mask network's estimate. Between passes that is a fault, as
-the network learns most from where the filter could not follow it. So only the last pass has the longest frames.
+the network learns most from where the filter could not follow it. So only the last pass may have longer ones.
 """
 
 from __future__ import annotations
@@ -15,13 +15,19 @@ from torchiva.core.stft import STFT, mask_stft
 from torchiva.networks.bands import spread_over_bins
 from torchiva.primitives import to_planes
 
-BETWEEN_PASSES, LAST_PASS = 8, 16  # times the mask's frames: about 512 and 1,024 ms
 
-
-def filter_stft(sample_rate: int, oversampling: int = LAST_PASS) -> STFT:
-    """By default, the transform in which the finished filters act."""
+def filter_stft(sample_rate: int, oversampling: int) -> STFT:
+    """The transform in which filters act, whose frames are `oversampling` times as long as the mask's."""
     short = mask_stft(sample_rate)
     return STFT(oversampling * short.n_fft, oversampling * short.hop)
+
+
+def sounding(waveform: Tensor, sample_rate: int) -> Tensor:
+    """(batch, time), false in each hop of `waveform` (batch, mic, time) that is all zeros. Long filters ring there."""
+    hop, samples = mask_stft(sample_rate).hop, waveform.shape[-1]
+    count = (samples + hop - 1) // hop
+    hops = pad(waveform.detach(), (0, count * hop - samples)).unflatten(-1, (count, hop))
+    return (hops.abs().amax((1, 3)) > 0).repeat_interleave(hop, -1)[:, :samples]
 
 
 class LongFrames:

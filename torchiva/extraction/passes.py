@@ -12,10 +12,10 @@ from torchiva.channels.repair import repair
 from torchiva.core.checks import inside
 from torchiva.core.precision import full_precision
 from torchiva.core.stft import STFT, mask_stft
-from torchiva.extraction.fitting import BETWEEN_PASSES, LAST_PASS, LongFrames
+from torchiva.extraction.fitting import LongFrames, sounding
 from torchiva.geometry.steering import unit_vector
 from torchiva.networks.features import Aim, Features
-from torchiva.networks.mask import MaskNetwork
+from torchiva.networks.mask import OVERSAMPLING, MaskNetwork
 from torchiva.networks.responses import Regression
 from torchiva.networks.timeline import Timeline
 from torchiva.primitives import to_planes
@@ -60,7 +60,8 @@ class Analysis:
         self.repaired = repaired = repair(waveform, positions, sample_rate, lengths)
         if lengths is None:
             lengths = torch.full((batch,), self.samples, device=waveform.device)
-        self.inside = inside(lengths, self.samples).to(waveform.dtype)
+        self.lengths, self.sample_rate = lengths, sample_rate
+        self.inside = (inside(lengths, self.samples) & sounding(waveform, sample_rate)).to(waveform.dtype)
         valid = inside(self.short.frame_count(lengths), self.short.frame_count(self.samples)).to(waveform.dtype)
         with full_precision(waveform):
             channels = repaired.channels
@@ -69,9 +70,7 @@ class Analysis:
             self.scale, self.balance = reference_level * repaired.peak, gain * reference_level * repaired.health.sign
             self.spectrogram = repaired.spectrogram * gain[..., None, None]
             self.mixture = channels.of_reference(self.spectrogram)
-            balanced = repaired.waveform * gain[..., None]
-            self.between = LongFrames(balanced, lengths, sample_rate, BETWEEN_PASSES)
-            self.last = LongFrames(balanced, lengths, sample_rate, LAST_PASS)
+            self.balanced = repaired.waveform * gain[..., None]
             timeline = Timeline(valid[:, None, None] if is_ragged else None)
             self.features = Features(to_planes(self.spectrogram), channels.usable, timeline)
 
@@ -90,23 +89,25 @@ class Analysis:
         positions, channels = self.positions if positions is None else positions, self.repaired.channels
         with full_precision(self.scale):
             inputs = self.features.towards(Aim.of(positions, channels.usable, azimuth, elevation, self.bin_hertz))
+            ratios = {OVERSAMPLING, network.oversampling}
+            long = {each: LongFrames(self.balanced, self.lengths, self.sample_rate, each) for each in ratios}
+            between, last = long[OVERSAMPLING], long[network.oversampling]
             if network.equalizer:
-                steering = positions, unit_vector(azimuth, elevation), self.bin_hertz / BETWEEN_PASSES
-                regression = Regression(self.between.planes, self.between.valid, channels, *steering)
+                steering = positions, unit_vector(azimuth, elevation), self.bin_hertz / OVERSAMPLING
+                regression = Regression(between.planes, between.valid, channels, *steering)
         embedding, timeline = network.embed(*inputs), self.features.timeline
         output, feedback, memory, equalized = self.mixture / 2, None, None, None
         is_whole = torch.is_grad_enabled() and not truncate
         for remaining in reversed(range(network.passes)):
             prediction = network(embedding, timeline, feedback, memory)
-            frames = self.between if remaining else self.last
+            frames = between if remaining else last
             with full_precision(self.scale):
                 estimate, goal = prediction.estimates(output, self.mixture)
                 filters, fitted = frames.fit(self.synthesize(self.short, goal), prediction.confidence)
             if network.equalizer:
                 with full_precision(self.scale), torch.set_grad_enabled(is_whole):
-                    heard = fitted if remaining else self.between.stft(self.synthesize(frames.stft, fitted))
-                    responses, finer = regression.on(heard), frames.oversampling // BETWEEN_PASSES
-                gains, equalized = network.equalizer(responses, fitted.shape[1], finer, equalized)
+                    responses = regression.on(fitted)
+                gains, equalized = network.equalizer(responses, fitted.shape[1], equalized)
                 filters, fitted = filters * gains[..., None], fitted * gains
             with full_precision(self.scale):
                 speech, memory = self.synthesize(frames.stft, fitted), prediction.memory

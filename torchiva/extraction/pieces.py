@@ -19,7 +19,7 @@ from torchiva.geometry.steering import angles_of
 OVERLAP_SECONDS = 0.1  # of still pieces; it is short, as each one's filters are wrong for the next scene
 TRAVEL = 0.12  # how far a talker may move between two pieces, as the chord of the unit circle: 7 degrees
 SHORTEST_SECONDS = 0.7  # between two pieces
-CONTEXT_SECONDS = 0.35  # read on each side of a moving talker's piece, beyond its fades
+CONTEXT_SECONDS = 0.55  # read on each side of a moving talker's piece, beyond its fades
 PRESENT = 0.5  # the presence from which a talker counts as found
 FADE = (0.25, PRESENT)  # between these presences, the output rises to its full level
 ABSENT_GAIN = 10 ** (-30 / 20)  # not zero, so that a misjudged talker can still be turned back up

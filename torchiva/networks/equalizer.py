@@ -13,7 +13,6 @@ from torch.nn.functional import pad
 
 from torchiva.core.constants import kept
 from torchiva.core.precision import full_precision
-from torchiva.networks.bands import fit_bins
 from torchiva.networks.responses import BEAMS, BINS, LOGS, TRAITS, Responses
 from torchiva.networks.timeline import Conv
 
@@ -58,13 +57,8 @@ class Equalizer(nn.Module):
         for parameter in self.head.parameters():
             nn.init.zeros_(parameter)
 
-    def forward(
-        self, responses: Responses, bins: int, oversampling: int, memory: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
-        """The complex gains (batch, `bins`, 1), which are 1 above 4 kHz, and the memory for the next pass.
-
-        The gains are for a transform `oversampling` times as long as that of the `responses`.
-        """
+    def forward(self, responses: Responses, bins: int, memory: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The complex gains (batch, `bins`, 1), which are 1 above 4 kHz, and the memory for the next pass."""
         like, dtype = responses.logs, self.head.weight.dtype
         with full_precision(like):
             beams, logs = to_cells(responses.beams), to_cells(responses.logs)
@@ -78,9 +72,9 @@ class Equalizer(nn.Module):
         weights, level = self.head(hidden.relu()).to(like.dtype).split([BASES, 1], -1)
         with full_precision(like):
             cells = torch.view_as_complex((bases * weights[..., None, :]).sum(-1))
-            log = from_cells(cells, level[:, :, BEFORE], oversampling)
-            log = torch.complex(LARGEST_GAIN * (log.real / LARGEST_GAIN).tanh(), log.imag)
-            return fit_bins(log, bins).exp()[..., None], hidden
+            log = from_cells(cells, level[:, :, BEFORE])
+            log = pad(torch.complex(LARGEST_GAIN * (log.real / LARGEST_GAIN).tanh(), log.imag), (0, bins - BINS))
+            return log.exp()[..., None], hidden
 
 
 def _bands(values: Tensor) -> Tensor:
@@ -90,7 +84,7 @@ def _bands(values: Tensor) -> Tensor:
 
 def to_cells(values: Tensor) -> Tensor:
     """(..., BINS) to complex (..., band, lag), with the negative lags last."""
-    return torch.fft.ifft(_bands(values) * _window(values.real, WINDOW))
+    return torch.fft.ifft(_bands(values) * _window(values.real))
 
 
 def around(cells: Tensor) -> Tensor:
@@ -103,18 +97,17 @@ def mirrored(cells: Tensor) -> Tensor:
     return torch.cat([cells[..., 1 - AFTER :], cells[..., : BEFORE + 1]], -1).flip(-1).conj()
 
 
-def from_cells(cells: Tensor, level: Tensor, oversampling: int = 1) -> Tensor:
-    """The cells (batch, band, lag) from lag -BEFORE on, and a constant (batch, band, 1), back to (batch, freq)."""
-    width = oversampling * WINDOW
-    window = _window(level, width)
-    bands = torch.fft.fft(pad(cells, (0, width - BEFORE - AFTER)).roll(-BEFORE, -1))
+def from_cells(cells: Tensor, level: Tensor) -> Tensor:
+    """The cells (batch, band, lag) from lag -BEFORE on, and a constant (batch, band, 1), back to (batch, BINS)."""
+    window = _window(level)
+    bands = torch.fft.fft(pad(cells, (0, WINDOW - BEFORE - AFTER)).roll(-BEFORE, -1))
     lower, upper = ((bands + level * window) * window).chunk(2, -1)
-    return upper.flatten(1) + pad(lower[:, 1:].flatten(1), (0, width // 2))
+    return upper.flatten(1) + pad(lower[:, 1:].flatten(1), (0, WINDOW // 2))
 
 
 @kept
-def _window(like: Tensor, width: int) -> Tensor:
-    return torch.hann_window(width, dtype=like.dtype, device=like.device).sqrt()
+def _window(like: Tensor) -> Tensor:
+    return torch.hann_window(WINDOW, dtype=like.dtype, device=like.device).sqrt()
 
 
 @kept

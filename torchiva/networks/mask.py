@@ -17,6 +17,7 @@ from torchiva.networks.timeline import Conv, Timeline
 
 STRIDES = (4, 4, 8)  # 128 bands to 32, to 8, to 1
 PLACE_FEATURES = 8  # cosines that tell the bands apart
+OVERSAMPLING = 8  # the filters' frames between passes, as a multiple of the network's: 512 ms
 MEMORY = 0.5  # how much of the last pass's hidden layers a pass takes over
 MAX_CONFIDENCE, MAX_STEP, MAX_PRIOR = 2.0, 2.0, 6.0  # natural logarithms
 
@@ -75,6 +76,7 @@ class MaskNetwork(nn.Module):
         live: Whether it is for streams, and so also weighs the priors.
         direct: Whether it was trained towards the direct sound, and not the talker as the microphone hears them.
         equalizer: The channels of the `Equalizer` that follows each pass over a clip, or 0 for none.
+        oversampling: The filters' frames in the last pass over a clip, as a multiple of the network's.
     """
 
     def __init__(
@@ -84,9 +86,12 @@ class MaskNetwork(nn.Module):
         live: bool = False,
         direct: bool = False,
         equalizer: int = 0,
+        oversampling: int = OVERSAMPLING,
     ) -> None:
         super().__init__()
-        self.widths, self.passes, self.direct = tuple(widths), passes, direct
+        if equalizer and oversampling != OVERSAMPLING:
+            raise ValueError(f"an equalizer needs an oversampling of {OVERSAMPLING}, but got {oversampling}")
+        self.widths, self.passes, self.direct, self.oversampling = tuple(widths), passes, direct, oversampling
         fine, middle, coarse, full = widths
         self.cells = nn.Linear(CELL_FEATURES, fine, bias=False)
         self.per_band = nn.Sequential(nn.Linear(BAND_FEATURES + PLACE_FEATURES, fine), nn.ReLU(), nn.Linear(fine, fine))
@@ -149,6 +154,7 @@ class MaskNetwork(nn.Module):
             "live": live,
             "direct": self.direct,
             "equalizer": equalizer,
+            "oversampling": self.oversampling,
         }
 
     def _input(self, features: Tensor) -> Tensor:

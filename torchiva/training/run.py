@@ -18,7 +18,7 @@ from torchiva.core.devices import choose_device
 from torchiva.geometry.spec import parse_array
 from torchiva.io.files import atomic_path
 from torchiva.networks.localizer import LocalizerNetwork
-from torchiva.networks.mask import MaskNetwork
+from torchiva.networks.mask import OVERSAMPLING, MaskNetwork
 from torchiva.networks.phase_map import PhaseMapCNN
 from torchiva.training.bank import SAMPLE_RATE
 from torchiva.training.callbacks import BestWeights, Listening, Seeding
@@ -41,6 +41,7 @@ TASKS: dict[str, type[Training]] = {
     "informed": InformedTraining,
 }
 EQUALIZER = 40  # channels, in networks that dereverberate clips
+LONGER = 2 * OVERSAMPLING  # in the last pass of those that do not: frames of 1,024 ms
 RECORD = "recipe.json"
 FREE_ON_RESUME = ("out", "cache", "workers", "accelerator")  # these do not change the result
 
@@ -126,7 +127,8 @@ def _initial_network(recipe: Recipe) -> Network:
 def _mask_network(recipe: Recipe) -> MaskNetwork:
     is_live = recipe.kind == "stream"
     equalizer = EQUALIZER if recipe.dereverb and not is_live else 0
-    return MaskNetwork(tuple(recipe.widths), recipe.passes, is_live, recipe.dereverb, equalizer)
+    oversampling = OVERSAMPLING if recipe.dereverb or is_live else LONGER
+    return MaskNetwork(tuple(recipe.widths), recipe.passes, is_live, recipe.dereverb, equalizer, oversampling)
 
 
 def _file(init: str, shipped: str) -> Path:
