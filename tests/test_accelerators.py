@@ -183,4 +183,4 @@ def test_triton_kernels(mode, tmp_path):
     result = subprocess.run(
         [sys.executable, script, mode], env=environment, capture_output=True, text=True, check=False
     )
-    assert (result.returncode, result.stdout) == (0, "12 calls passed\n"), result.stderr
+    assert (result.returncode, result.stdout) == (0, "15 calls passed\n"), result.stderr

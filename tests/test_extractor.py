@@ -110,13 +110,13 @@ def test_the_whole_band_at_any_rate(rate, device):
     assert error(top, top_target) < 0.7
 
 
-def test_longer_frames_in_the_last_pass_gain_more(scene, mixture, tmp_path):
+def test_longer_frames_in_the_last_pass_gain_more_in_a_lively_room(lively, tmp_path):
     network, gains = load_network(), []
     for network.oversampling in (8, 16):
-        Extractor(LINE, weights=network).save(tmp_path / "saved.safetensors")
-        result = Extractor(LINE, weights=tmp_path / "saved.safetensors").analyze(mixture.cpu(), 60)
+        Extractor(BOARD, weights=network).save(tmp_path / "saved.safetensors")
+        result = Extractor(BOARD, weights=tmp_path / "saved.safetensors").analyze(lively.mixture, 60)
         assert len(result.filters) == 512 * network.oversampling + 1
-        gains.append(si_sdr(result.speech, scene.images[0, 0]))
+        gains.append(si_sdr(result.speech, lively.images[0, 0]))
     assert gains[1] > gains[0]
 
 

@@ -88,6 +88,9 @@ def test_whitening(device):
     x = complex_noise(5, 4, 20, device=device)
     white = whitening(x @ x.mH) @ x
     assert error(white @ white.mH, torch.eye(4).expand(5, 4, 4) + 0j) < 1e-5
+    x, cotangent = x.requires_grad_(), complex_noise(5, 4, 4, device=device)
+    gradients = (torch.autograd.grad(form(x @ x.mH), x, cotangent)[0] for form in (whitening, plain.whitening))
+    assert error(*gradients) < 1e-5
 
 
 @pytest.fixture

@@ -16,6 +16,7 @@ def calls(device):
         yield "covariance", (planes, noise(2, sources, band_count, frames).abs(), grouping)
         yield "solve", ((square + torch.eye(mics, device=device)).roll(1, -1), noise(mics, band_count))
         yield "matmul", (square.mH, noise(2, 35, mics, band_count))
+        yield "whitening", (9 * square @ square.mH + torch.eye(mics, device=device) + square + square.mH,)
 
 
 def compile_for_hopper(name, grid, *arguments):

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from torchiva.primitives import kernels, matrix_kernels, plain
+from torchiva.primitives import hermitian_kernels, kernels, matrix_kernels, plain
 from torchiva.primitives.tiling import Tiling, tiling
 
 MIN_WORK = 4_000_000  # multiply-adds that repay waking a thread
@@ -62,6 +62,12 @@ def solve(matrices: Tensor, columns: Tensor) -> Tensor:
 
 def matmul(left: Tensor, right: Tensor) -> Tensor:
     return _on_stacks("matmul", left, right)
+
+
+def whitening(covariances: Tensor) -> Tensor:
+    stack = _array(covariances).reshape(-1, *covariances.shape[-2:])
+    hermitian_kernels.whitening(stack, white := np.zeros_like(stack))
+    return torch.from_numpy(white.reshape(covariances.shape))
 
 
 def load_items(matrices: Tensor, relative: Tensor, absolute: float) -> Tensor:

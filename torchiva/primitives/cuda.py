@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
+from torchiva.core.constants import kept
 from torchiva.primitives import plain, triton_kernels
 from torchiva.primitives.plain import quadratic, weighted_product
 
-__all__ = ["covariance", "matmul", "power", "quadratic", "solve", "weighted_product"]
+__all__ = ["covariance", "matmul", "power", "quadratic", "solve", "weighted_product", "whitening"]
 
 MAX_SIZE = 16
 TILE = 2048  # values that one program holds in registers
@@ -19,7 +20,7 @@ TILE = 2048  # values that one program holds in registers
 
 def power(filters: Tensor, planes: Tensor, bands: Tensor | None, band_count: int) -> Tensor:
     (batch, bins, sources, mics), frames = filters.shape, planes.shape[-1]
-    edges = torch.searchsorted(_bands(planes, bands, band_count), torch.arange(band_count + 1, device=planes.device))
+    edges = _edges(planes, bins, band_count) if bands is None else _edges_of(bands, band_count)
     out, tile = planes.new_empty(batch, sources, band_count, frames), min(16, next_power_of_2(sources))
     grid = batch * band_count * cdiv(frames, 32), cdiv(sources, tile)
     _launch("power", grid, filters, planes, edges, out, bins, band_count, sources, frames, mics, tile, 32)
@@ -45,6 +46,16 @@ def matmul(left: Tensor, right: Tensor) -> Tensor:
     return _on_stacks("matmul", left, right, 0)
 
 
+def whitening(covariances: Tensor) -> Tensor:
+    size, count = covariances.shape[-1], covariances.shape[:-2].numel()
+    if size > MAX_SIZE:
+        return plain.whitening(covariances)
+    out, tile = covariances.new_empty(covariances.shape), next_power_of_2(size)
+    stack = max(1, TILE // 4 // tile**2)
+    _launch("whitening", (cdiv(count, stack),), covariances, out, count, size, stack, tile)
+    return out
+
+
 def _on_stacks(name: str, left: Tensor, right: Tensor, extra_columns: int) -> Tensor:
     (height, inner), width, count = left.shape[-2:], right.shape[-1], left.shape[:-2].numel()
     if max(height, inner, width) > MAX_SIZE:
@@ -59,7 +70,22 @@ def _on_stacks(name: str, left: Tensor, right: Tensor, extra_columns: int) -> Te
 
 
 def _bands(planes: Tensor, bands: Tensor | None, band_count: int) -> Tensor:
-    return torch.arange(planes.shape[1], device=planes.device) * (band_count > 1) if bands is None else bands
+    return _even_bands(planes, planes.shape[1], band_count) if bands is None else bands
+
+
+@kept
+def _even_bands(like: Tensor, bins: int, band_count: int) -> Tensor:
+    return torch.arange(bins, device=like.device) * (band_count > 1)
+
+
+@kept
+def _edges(like: Tensor, bins: int, band_count: int) -> Tensor:
+    return _edges_of(_even_bands(like, bins, band_count), band_count)
+
+
+def _edges_of(bands: Tensor, band_count: int) -> Tensor:
+    """(band_count + 1,): the first bin of each band, and the end."""
+    return torch.searchsorted(bands, torch.arange(band_count + 1, device=bands.device))
 
 
 def _launch(name: str, grid: tuple[int, ...], *arguments: Any) -> None:

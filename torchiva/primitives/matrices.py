@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-import numpy as np
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from torchiva.core.constants import kept
+from torchiva.core.constants import is_transforming, kept
+from torchiva.core.precision import full_precision
 from torchiva.core.replacement import replaceable
-from torchiva.primitives.dispatch import fused, solve, suits_numba
+from torchiva.primitives import plain
+from torchiva.primitives.dispatch import forms_for, matmul, solve
 
 MOST_IN_EIGH = 16_384
 
@@ -43,11 +46,27 @@ def load_diagonal(matrices: Tensor, relative: float | Tensor, absolute: float) -
 @replaceable
 def whitening(covariances: Tensor) -> Tensor:
     """The lower-triangular `W` for which `W C W^H = I`."""
-    if not (covariances.is_complex() and suits_numba(covariances)):
-        return inverse(torch.linalg.cholesky_ex(covariances).L)
-    stack = np.ascontiguousarray(covariances.numpy(force=True)).reshape(-1, *covariances.shape[-2:])
-    fused("hermitian_kernels").whitening(stack, white := np.zeros_like(stack))
-    return torch.from_numpy(white.reshape(covariances.shape))
+    if is_transforming() or not covariances.is_complex():
+        return plain.whitening(covariances)
+    if torch.is_grad_enabled() and covariances.requires_grad:
+        return _Whitening.apply(covariances)
+    return forms_for(covariances).whitening(covariances)
+
+
+class _Whitening(torch.autograd.Function):
+    """`dW = -F(W dC W^H) W`, where `F` keeps the lower triangle and half of the diagonal (Murray, 2016)."""
+
+    @staticmethod
+    def forward(ctx: Any, covariances: Tensor) -> Tensor:
+        ctx.save_for_backward(white := forms_for(covariances).whitening(covariances))
+        return white
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        (white,) = ctx.saved_tensors
+        with full_precision(gradient):
+            lower = matmul(gradient, white.mH).tril() * (identity(white) / 4 - 0.5)
+            return matmul(matmul(white.mH, lower + lower.mH), white)
 
 
 def eigenvectors(matrices: Tensor) -> Tensor:

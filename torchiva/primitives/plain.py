@@ -41,6 +41,11 @@ def matmul(left: Tensor, right: Tensor) -> Tensor:
     return left @ right
 
 
+def whitening(covariances: Tensor) -> Tensor:
+    eye = torch.eye(covariances.shape[-1], dtype=covariances.dtype, device=covariances.device)
+    return solve(torch.linalg.cholesky_ex(covariances).L, eye)
+
+
 def _sum_bands(values: Tensor, bands: Tensor | None, band_count: int) -> Tensor:
     if bands is not None:
         return values.new_zeros(len(values), band_count, *values.shape[2:]).index_add(1, bands, values)

@@ -3,8 +3,16 @@
 Sizes in capitals are known at compile time, and those that end in `_TILE` are powers of two.
 """
 
+from collections.abc import Callable
+
 import triton
 import triton.language as tl
+
+
+def kernel(function: Callable) -> triton.JITFunction:
+    """Compiled once for all lengths and batch sizes. By default, Triton starts again when 16 divides one of them."""
+    sizes = [name for name, kind in function.__annotations__.items() if kind is int]
+    return triton.jit(function, do_not_specialize=sizes)
 
 
 @triton.jit
@@ -18,7 +26,7 @@ def _store(pointer: tl.tensor, index: tl.tensor, real: tl.tensor, imag: tl.tenso
     tl.store(pointer + 2 * index + 1, imag, mask)
 
 
-@triton.jit
+@kernel
 def power(
     filters: tl.tensor, planes: tl.tensor, edges: tl.tensor, out: tl.tensor,
     bins: int, band_count: int, sources: int, frames: int,
@@ -46,7 +54,7 @@ def power(
     tl.store(out + place, total, (source < sources) & (frame < frames))
 
 
-@triton.jit
+@kernel
 def covariance(
     planes: tl.tensor, weights: tl.tensor, bands: tl.tensor, out: tl.tensor,
     rows: int, bins: int, band_count: int, sources: int, frames: int,
@@ -80,7 +88,7 @@ def _stack_indices(STACK_TILE: tl.constexpr, HEIGHT_TILE: tl.constexpr, WIDTH_TI
     return job, tl.arange(0, HEIGHT_TILE)[None, :, None], tl.arange(0, WIDTH_TILE)[None, None, :]
 
 
-@triton.jit
+@kernel
 def matmul(
     left: tl.tensor, right: tl.tensor, out: tl.tensor, count: int,
     HEIGHT: tl.constexpr, INNER: tl.constexpr, WIDTH: tl.constexpr,
@@ -105,7 +113,7 @@ def _pick(real: tl.tensor, imag: tl.tensor, chosen: tl.tensor, AXIS: tl.constexp
     )
 
 
-@triton.jit
+@kernel
 def solve(
     left: tl.tensor, right: tl.tensor, out: tl.tensor, count: int,
     HEIGHT: tl.constexpr, INNER: tl.constexpr, WIDTH: tl.constexpr,
@@ -118,7 +126,7 @@ def solve(
     real, imag = _load(left, (job * HEIGHT + i) * INNER + j, live & (j < INNER))
     more_real, more_imag = _load(right, column, in_columns)
     real, imag = real + more_real, imag + more_imag
-    for k in tl.static_range(INNER):
+    for k in range(INNER):
         by_real, by_imag = _pick(real, imag, j == k, 2)
         best = tl.argmax(tl.where(i >= k, tl.abs(by_real) + tl.abs(by_imag), -1.0), 1, keep_dims=True)
         row_real, row_imag = _pick(real, imag, i == best, 1)
@@ -132,3 +140,26 @@ def solve(
         real = tl.where(i == k, unit_real, real - by_real * unit_real + by_imag * unit_imag)
         imag = tl.where(i == k, unit_imag, imag - by_real * unit_imag - by_imag * unit_real)
     _store(out, column, real, imag, in_columns)
+
+
+@kernel
+def whitening(
+    matrices: tl.tensor, out: tl.tensor, count: int,
+    SIZE: tl.constexpr, STACK_TILE: tl.constexpr, SIZE_TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    """Gaussian elimination of `C = L L^H`. Each column that it clears is then free to hold that column of `L^-1`."""
+    job, i, j = _stack_indices(STACK_TILE, SIZE_TILE, SIZE_TILE)
+    place, inside = (job * SIZE + i) * SIZE + j, (job < count) & (i < SIZE) & (j < SIZE)
+    real, imag = _load(matrices, place, inside)
+    for k in range(SIZE):
+        by_real, by_imag = _pick(real, imag, j == k, 2)
+        pivot = tl.sum(tl.where(i == k, by_real, 0.0), 1, keep_dims=True)
+        scale = tl.rsqrt(tl.abs(pivot))  # rounding can leave it just below zero
+        by_real, by_imag = tl.where(i > k, by_real * scale, 0.0), tl.where(i > k, by_imag * scale, 0.0)
+        row_real, row_imag = _pick(real, imag, i == k, 1)
+        row_real = tl.where(j < k, row_real * scale, tl.where(j == k, scale, tl.permute(by_real, (0, 2, 1))))
+        row_imag = tl.where(j < k, row_imag * scale, -tl.permute(by_imag, (0, 2, 1)))
+        real, imag = tl.where(j == k, 0.0, real), tl.where(j == k, 0.0, imag)
+        real = tl.where(i == k, row_real, tl.where(i > k, real - by_real * row_real + by_imag * row_imag, 0.0))
+        imag = tl.where(i == k, row_imag, tl.where(i > k, imag - by_real * row_imag - by_imag * row_real, 0.0))
+        _store(out, place, tl.where(j <= k, real, 0.0), tl.where(j <= k, imag, 0.0), inside & (i == k))

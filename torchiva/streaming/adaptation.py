@@ -24,6 +24,7 @@ from torchiva.streaming.steering import Steerer, SteererState
 from torchiva.streaming.target import Aiming, Target
 
 MAX_TAPS = 3
+UNKNOWNS = 16  # the most taps times microphones that the filter has in each bin, unless one tap is more
 MEMORY_SECONDS = 3.0
 IDLE_PACE = 0.1  # of learning and forgetting while the target is quiet, so the filters are ready when they go on
 OFFSET_BINS = 2  # that a constant offset fills
@@ -67,7 +68,6 @@ class Adaptation:
     """The learning step for arrays at `positions` (batch or 1, mic, 3). It holds no state.
 
     Args:
-        unknowns: The most taps times microphones that the filter has in each bin, unless one tap is more.
         steerer: Finds the elevation, or follows the talker. Without one, the angles are taken as they are given.
 
     Attributes:
@@ -80,11 +80,10 @@ class Adaptation:
         network: MaskNetwork,
         positions: Tensor,
         sample_rate: int,
-        unknowns: int = 16,
         steerer: Steerer | None = None,
     ) -> None:
         self.network, self.positions, self.stft, self.steerer = network, positions, mask_stft(sample_rate), steerer
-        self.taps = min(MAX_TAPS, max(1, unknowns // positions.shape[1]))
+        self.taps = min(MAX_TAPS, max(1, UNKNOWNS // positions.shape[1]))
         self.block, self.span = BLOCK * self.stft.hop, (BLOCK + self.taps) * self.stft.hop
         self.forget = math.exp(-self.block / sample_rate / MEMORY_SECONDS)
         self.aiming, self.spacing = Aiming(positions, sample_rate, self.taps, steerer), Spacing.of(positions)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
@@ -39,5 +41,5 @@ class ClipTraining(Training):
                 loss = loss + total * (1 if result is passes[-1] else EARLIER_PASSES)
             quiet = spectral_error_db(*map(compressed, (analysis.short(speech / analysis.scale), spectrogram)))
         loss = loss + COMPRESSED * (quiet * present).mean() + self.judged(speech, target)
-        figures = {"compressed": quiet[heard], "presence": (passes[-1].presence > 0) == heard}
+        figures = {"compressed": quiet.where(heard, math.nan), "presence": (passes[-1].presence > 0) == heard}
         return loss, {"gain": gains(speech, target, batch), **figures}

@@ -27,8 +27,8 @@ VALIDATION_LOSS = "validation_loss"
 class Training(pl.LightningModule):
     """Trains `network` for `total_steps` optimizer steps.
 
-    A task's `forward` maps a batch to its loss, and to named figures whose means are logged in validation. The
-    loss in validation decides which weights are kept.
+    A task's `forward` maps a batch to its loss, and to named figures whose means are logged in validation. A
+    figure is NaN where it does not apply. The loss in validation decides which weights are kept.
     """
 
     distance: Callable[[Tensor, Tensor], Tensor] | None = None
@@ -45,12 +45,15 @@ class Training(pl.LightningModule):
 
     def judge(self, speech: Tensor, target: Tensor) -> Tensor | float:
         """Override this to add a loss of your own on (batch, time). It sees the items that have a target."""
-        return self.distance_weight * self.distance(speech, target).mean() if self.distance else 0.0
+        return 0.0
 
     def judged(self, speech: Tensor, target: Tensor) -> Tensor | float:
-        """`judge`, as a mean over the whole batch. Items with no target add nothing."""
+        """The recogniser's loss and `judge`, as means over the whole batch. Items with no target add nothing."""
         heard = target.any(-1)
-        return self.judge(speech[heard], target[heard]) * heard.float().mean() if heard.any() else 0.0
+        loss = self.distance_weight * (self.distance(speech, target) * heard).mean() if self.distance else 0.0
+        if type(self).judge is not Training.judge and heard.any():  # picking items makes a GPU wait
+            loss = loss + self.judge(speech[heard], target[heard]) * heard.float().mean()
+        return loss
 
     def training_step(self, batch: Any) -> Tensor:
         loss, _ = self(batch)
@@ -59,6 +62,7 @@ class Training(pl.LightningModule):
 
     def validation_step(self, batch: Any) -> None:
         loss, figures = self(batch)
+        figures = {name: values[~values.isnan()] for name, values in figures.items()}
         for name, values in {VALIDATION_LOSS: loss, **figures}.items():
             mean = values.float().sum() / max(1, values.numel())
             self.log(name, mean, prog_bar=True, batch_size=values.numel(), sync_dist=True)
@@ -96,7 +100,12 @@ class Training(pl.LightningModule):
 
     def _rate_factor(self, step: int) -> float:
         done, steps = step - self.first_step, self.total_steps - self.first_step
-        return min((done + 1) / WARM_UP_STEPS, 1.0, (1 - done / steps) / DECAY_SHARE)
+        return rate_factor(done, done / steps)
+
+
+def rate_factor(steps: int, progress: float) -> float:
+    """The share of the peak learning rate after so many `steps`, which are this share of the run."""
+    return min((steps + 1) / WARM_UP_STEPS, 1.0, (1 - progress) / DECAY_SHARE)
 
 
 def error_db(estimate: Tensor, target: Tensor, scale: Tensor | None = None) -> Tensor:
@@ -124,5 +133,5 @@ def wanted(network: MaskNetwork, batch: Example) -> Tensor:
 
 @torch.no_grad()
 def gains(speech: Tensor, target: Tensor, batch: Example) -> Tensor:
-    """The SI-SDR gains in dB of the items that have a target."""
-    return (si_sdr(speech, target) - si_sdr(batch.mixture[:, 0], target))[target.any(-1)]
+    """The SI-SDR gains in dB, or NaN for the items that have no target."""
+    return (si_sdr(speech, target) - si_sdr(batch.mixture[:, 0], target)).where(target.any(-1), torch.nan)

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.functional import gelu, pad
 from transformers import WhisperFeatureExtractor, WhisperForConditionalGeneration
 
+from torchiva.core.constants import kept
 from torchiva.core.precision import full_precision
 from torchiva.training.bank import SAMPLE_RATE
 
@@ -26,6 +27,7 @@ class Recogniser:
     def __init__(self, name: str, dtype: torch.dtype = torch.bfloat16) -> None:
         self.model = WhisperForConditionalGeneration.from_pretrained(name).requires_grad_(False).to(dtype)
         self.front = WhisperFeatureExtractor(self.model.config.num_mel_bins)
+        self.mel_filters = kept(lambda like: torch.from_numpy(self.front.mel_filters).T.to(like))
 
     def distance(self, speech: Tensor, target: Tensor) -> Tensor:
         """The `encoding_distance` between two signals (batch, time) at 16 kHz."""
@@ -46,9 +48,10 @@ class Recogniser:
     def features(self, waveform: Tensor, samples: int = LONGEST) -> Tensor:
         """(batch, time) at any level, to the log-mel input (batch, mel, frame) for this many `samples`."""
         levelled = LEVEL * waveform * (waveform.square().mean(1, keepdim=True) + 1e-18).rsqrt()
-        padded, window = pad(levelled, (0, samples - waveform.shape[1])), torch.hann_window(self.front.n_fft)
-        x = torch.stft(padded, len(window), self.front.hop_length, window=window.to(padded), return_complex=True)
-        mel = torch.from_numpy(self.front.mel_filters).to(padded).T @ torch.view_as_real(x[..., :-1]).square().sum(-1)
+        padded = pad(levelled, (0, samples - waveform.shape[1]))
+        window = torch.hann_window(self.front.n_fft, dtype=padded.dtype, device=padded.device)
+        x = torch.stft(padded, len(window), self.front.hop_length, window=window, return_complex=True)
+        mel = self.mel_filters(padded) @ torch.view_as_real(x[..., :-1]).square().sum(-1)
         level = mel.clamp_min(1e-10).log10()
         return level.maximum(level.amax((1, 2), keepdim=True) - DECADES) / 4 + 1
 

@@ -55,7 +55,7 @@ def train(recipe: Recipe, callbacks: list[pl.Callback] | None = None, task: type
     checkpoint, weights = out / "last.ckpt", out / f"{recipe.task}.safetensors"
     _require_same_run(recipe, checkpoint, weights)
     torch.manual_seed(recipe.seed)
-    networks, extras = {recipe.task: _initial_network(recipe)}, {}
+    networks, extras = {recipe.task: initial_network(recipe)}, {}
     if recipe.task == "joint":
         localizer = read_weights(_file(recipe.localizer_init, "directions"), ["directions"])
         networks["directions"] = extras["localizer"] = localizer
@@ -65,14 +65,19 @@ def train(recipe: Recipe, callbacks: list[pl.Callback] | None = None, task: type
         out.mkdir(parents=True, exist_ok=True)
         with atomic_path(out / RECORD) as record:
             record.write_text(json.dumps(_settings(recipe), indent=2))
+    module = training_module(recipe, networks[recipe.task], task, **extras)
+    trainer.fit(module, data, ckpt_path=checkpoint if checkpoint.exists() else None, weights_only=True)
+    return weights
+
+
+def training_module(recipe: Recipe, network: Network, task: type[Training] | None = None, **extras: Any) -> Training:
     steps = recipe.epochs * recipe.steps_per_epoch
-    module = (task or TASKS[recipe.task])(networks[recipe.task], recipe.learning_rate, steps, **extras)
+    module = (task or TASKS[recipe.task])(network, recipe.learning_rate, steps, **extras)
     if recipe.recogniser:
         from torchiva.training.recogniser import Recogniser  # only this setting needs transformers
 
         module.listen(Recogniser(recipe.recogniser).distance, recipe.recogniser_weight)
-    trainer.fit(module, data, ckpt_path=checkpoint if checkpoint.exists() else None, weights_only=True)
-    return weights
+    return module
 
 
 def _trainer(recipe: Recipe, networks: dict[str, Network], checkpoint: Path, extra: list[pl.Callback]) -> pl.Trainer:
@@ -102,7 +107,7 @@ def _trainer(recipe: Recipe, networks: dict[str, Network], checkpoint: Path, ext
         raise ValueError(f"accelerator={recipe.accelerator} devices={recipe.devices}: {error}") from error
 
 
-def _initial_network(recipe: Recipe) -> Network:
+def initial_network(recipe: Recipe) -> Network:
     array = parse_array(recipe.array) if recipe.array else None
     if recipe.init is None:
         if recipe.kind == "directions":

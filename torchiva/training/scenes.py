@@ -20,6 +20,7 @@ from torchiva.training.mixing import Mixer, Voice
 from torchiva.training.sources import Source
 
 MAX_TALKERS = 5
+LENGTHS = 4  # from the shortest clip to the longest; each new shape costs a GPU new plans
 CLOSEST = 0.17  # slowness between two sources: 10 degrees
 CLEAR = 0.33  # slowness around a direction from which nobody speaks: 19 degrees
 ANECHOIC = 0.06  # the share of rooms that lose their walls, so that dry speech is left as it is
@@ -91,7 +92,7 @@ class Scenes(Dataset[Example]):
 
     def __getitem__(self, index: int) -> Example:
         turn = index // self.replicas
-        seconds = np.random.default_rng([self.seed, turn, 0]).uniform(*self.seconds)
+        seconds = np.random.default_rng([self.seed, turn, 0]).choice(np.linspace(*self.seconds, LENGTHS))
         samples = max(1, round(2 * seconds)) * SAMPLE_RATE // 2
         rng = np.random.default_rng([self.seed, index, 1])
         return default_collate([self._example(self._room(turn, rng), samples, rng) for _ in range(self.batch_size)])

@@ -15,7 +15,6 @@ from torchiva.training.module import Training, compressed, error_db, gains, spec
 from torchiva.training.scenes import Example
 
 SETTLED, ESTIMATE, COMPRESSED, PRESENCE, ABSENT = 0.4, 0.4, 0.4, 4.0, 0.3  # weights, beside 1 for the whole output
-UNKNOWNS = 8  # half of a live stream's, which makes a step much quicker
 HELD_BLOCKS = 5  # for which a talker still counts as present
 ACTIVE = 0.02  # of the power of the target's loudest block
 
@@ -28,7 +27,7 @@ class StreamTraining(Training):
 
         The start rules the SNR of the whole clip, so each second's SNR is scored too.
         """
-        adaptation = Adaptation(self.network, batch.positions, SAMPLE_RATE, UNKNOWNS)
+        adaptation = Adaptation(self.network, batch.positions, SAMPLE_RATE)
         stft, step = adaptation.stft, Step(adaptation, adaptation.stft.hop)
         speech, estimate, presence = _streamed(step, batch)
         with full_precision(speech):
