@@ -20,11 +20,11 @@ SAME = 1e-3  # the distance under which nothing is gained
 class Recogniser:
     """A Whisper model (Radford et al., 2023), by its name on the Hugging Face hub or by its folder.
 
-    It is no module, so it stays out of optimizers and checkpoints. It reads a clip's own length and not 30 s, by
-    default in 16 bits, which makes a step quick.
+    It is no module, so it stays out of optimizers and checkpoints. It reads a clip's own length and not 30 s, which
+    makes a step quick.
     """
 
-    def __init__(self, name: str, dtype: torch.dtype = torch.bfloat16) -> None:
+    def __init__(self, name: str, dtype: torch.dtype = torch.float32) -> None:
         self.model = WhisperForConditionalGeneration.from_pretrained(name).requires_grad_(False).to(dtype)
         self.front = WhisperFeatureExtractor(self.model.config.num_mel_bins)
         self.mel_filters = kept(lambda like: torch.from_numpy(self.front.mel_filters).T.to(like))

@@ -76,7 +76,8 @@ def training_module(recipe: Recipe, network: Network, task: type[Training] | Non
     if recipe.recogniser:
         from torchiva.training.recogniser import Recogniser  # only this setting needs transformers
 
-        module.listen(Recogniser(recipe.recogniser).distance, recipe.recogniser_weight)
+        dtype = torch.bfloat16 if "bf16" in recipe.precision else torch.float32
+        module.listen(Recogniser(recipe.recogniser, dtype).distance, recipe.recogniser_weight)
     return module
 
 
