@@ -18,7 +18,7 @@ from torchiva.localization.detections import Detections
 TRACKS = 8
 # The spread within which a person is expected: that of a still one, and what a stated direction adds to it
 SCATTER, STATED, WIDEST = 0.07, 0.05, 0.6
-LURCH, DRIFT = 2.5, 0.5  # blocks of their pace that widen it: at once, and for each quiet block
+LURCH, DRIFT = 3.5, 1.5  # blocks of their pace that widen it: at once, and for each quiet block
 RESUMING, RECENT = 0.25, 0.85  # the odds that somebody long quiet speaks, and what a block keeps of the rest
 NEWCOMER = 0.2  # the score under which a detection is somebody new
 HEARD, FOUNDING = 0.25, 0.5  # the strength from which a detection moves a track, and starts one
