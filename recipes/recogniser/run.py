@@ -1,31 +1,38 @@
 """Word error with each front end."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
+from transformers import Wav2Vec2ForCTC, Wav2Vec2Processor
 
 from recipes.common import report, speech_parser, table
 from recipes.extraction import baselines
 from recipes.extraction.scenes import SCENES, SECONDS, Scene, measured, simulated
 from recipes.recogniser.whisper import Whisper, word_errors
 
-MODEL = "openai/whisper-base"
+MODEL, UNRELATED = "openai/whisper-base", "facebook/wav2vec2-base-960h"
 
 
-def scores(whisper: Whisper, scenes: list[Scene], methods: dict) -> Iterator[str]:
-    references = whisper.words(torch.stack([scene.said for scene in scenes]))
+def wav2vec_words(name: str) -> Callable[[torch.Tensor], list[str]]:
+    model, processor = Wav2Vec2ForCTC.from_pretrained(name), Wav2Vec2Processor.from_pretrained(name)
+    return lambda clips: [processor.decode(model(clip[None] / clip.std()).logits[0].argmax(-1)) for clip in clips]
+
+
+def scores(recognisers: list[Callable], scenes: list[Scene], methods: dict) -> Iterator[str]:
+    references = [words(torch.stack([scene.said for scene in scenes])) for words in recognisers]
     for method in methods.values():
-        wrong, words = word_errors(whisper.words(torch.stack([method(scene) for scene in scenes])), references)
-        yield f"{wrong.sum() / words.sum():.1%}"
+        outputs = torch.stack([method(scene) for scene in scenes])
+        counts = (word_errors(words(outputs), said) for words, said in zip(recognisers, references, strict=True))
+        yield " / ".join(f"{wrong.sum() / total.sum():.1%}" for wrong, total in counts)
 
 
 if __name__ == "__main__":
     parser = speech_parser(__doc__, noise=True)
     parser.add_argument("--rirs", type=Path, help="the REVERB 2014 responses, as *AnglA.wav and *AnglB.wav")
-    args, whisper = parser.parse_args(), Whisper(MODEL)
+    args, recognisers = parser.parse_args(), [Whisper(MODEL).words, wav2vec_words(UNRELATED)]
     methods = {
         "First microphone": lambda scene: scene.mixture[0],
         "Steered MPDR": baselines.steered_mpdr,
@@ -39,13 +46,14 @@ if __name__ == "__main__":
     suites = {"Seated": [simulated("Seated", args.speech, args.noise, 100 + index) for index in range(SCENES)]}
     if args.rirs:
         suites["Measured rooms"] = list(measured(args.speech, args.rirs, np.random.default_rng(0)))
-    columns = [scores(whisper, scenes, methods) for scenes in suites.values()]
+    columns = [scores(recognisers, scenes, methods) for scenes in suites.values()]
     report(
         __file__,
         "# Word error",
         "`python -m recipes.recogniser.run SPEECH NOISE --rirs FOLDER`, which needs `transformers`. The suites are "
-        f"those of [Extraction](../extraction/results.md): {SCENES} scenes of {SECONDS} s each. The recogniser is "
-        f"`{MODEL}`. The references are model-labelled: they are its own transcripts of the dry speech. A clip counts "
-        "as at most all wrong.",
+        f"those of [Extraction](../extraction/results.md): {SCENES} scenes of {SECONDS} s each. Each cell is for "
+        f"`{MODEL}` / `{UNRELATED}`. A smaller Whisper gave part of our networks' loss, and the second is unrelated "
+        "to it. The references are model-labelled: they are each recogniser's own transcripts of the dry speech. A "
+        "clip counts as at most all wrong.",
         table(["Front end", *suites], [*zip(methods, *columns, strict=True)]),
     )
