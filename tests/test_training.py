@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 from support import LINE, LINE_SPEC, RATE, voices, write
 
 from torchiva import Extractor, InformedIVA, Localizer, MicArray, Separator
+from torchiva.core.stft import mask_stft
 from torchiva.networks.localizer import LocalizerNetwork
 from torchiva.networks.mask import MaskNetwork
 from torchiva.simulation import Room
@@ -26,8 +27,9 @@ from torchiva.training.localizer_task import LocalizerTraining
 from torchiva.training.phase_maps import PhaseMaps
 from torchiva.training.recipe import Recipe
 from torchiva.training.run import train
-from torchiva.training.scenes import Scenes
+from torchiva.training.scenes import Example, Scenes
 from torchiva.training.sources import synthetic_noise, synthetic_voice
+from torchiva.training.stream_task import StreamTraining
 from torchiva.weights import load_localizer, load_network
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
@@ -99,6 +101,18 @@ def test_a_short_run_lowers_the_loss(recipe, scenes):
     before = loss(MaskNetwork(WIDTHS, 2))
     weights = train(replace(recipe, epochs=1, steps_per_epoch=70, learning_rate=0.03))
     assert loss(load_network(weights)) < before - 6
+
+
+@pytest.mark.parametrize("task, name", [(ClipTraining, "pilot"), (StreamTraining, "stream")])
+def test_a_step_needs_no_values_on_the_host(task, name):
+    """Which lets it be captured as a CUDA graph. Meta tensors have no values to be read."""
+    samples, frames = 4000, mask_stft(RATE).frame_count(4000)
+    shapes = (3, samples), (samples,), (3, 3), (), (), (samples,), (5, samples), (5, frames, 3), (5, frames)
+    batch = Example(*(torch.empty(2, *shape, device="meta") for shape in shapes))
+    module = task(load_network(kind=name, dereverb=True), 0.01, 1).to("meta")
+    module.listen(lambda speech, target: (speech - target).abs().mean(1), 1)
+    module(batch)[0].backward()
+    assert all(parameter.grad.is_meta for parameter in module.parameters())
 
 
 def test_resuming_is_exact(recipe, tmp_path):

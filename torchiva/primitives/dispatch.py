@@ -63,7 +63,7 @@ def suits_numba(*tensors: Tensor) -> bool:
     """Whether the CPU's kernels that pass no gradient may take these."""
     if is_tracing(tensors[0]) or (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
         return False
-    return tensors[0].is_cpu and _forms(tensors[0]) is not plain
+    return tensors[0].is_cpu and forms_for(tensors[0]) is not plain
 
 
 @cache
@@ -77,10 +77,10 @@ def _run(name: str, first: Tensor, second: Tensor, *settings: Any) -> Tensor:
         return getattr(plain, name)(first, second, *settings)
     if torch.is_grad_enabled() and (first.requires_grad or second.requires_grad):
         return _Primitive.apply(name, first, second, *settings)
-    return getattr(_forms(first), name)(first, second, *settings)
+    return getattr(forms_for(first), name)(first, second, *settings)
 
 
-def _forms(tensor: Tensor) -> ModuleType:
+def forms_for(tensor: Tensor) -> ModuleType:
     if type(tensor) is not Tensor or tensor.dtype not in (torch.float32, torch.complex64) or not _fusing.get():
         return plain
     if tensor.is_cpu:
@@ -93,7 +93,7 @@ class _Primitive(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, name: str, first: Tensor, second: Tensor, *settings: Any) -> Tensor:
-        ctx.name, ctx.settings, ctx.forms = name, settings, _forms(first)
+        ctx.name, ctx.settings, ctx.forms = name, settings, forms_for(first)
         ctx.save_for_backward(first, second)
         return getattr(ctx.forms, name)(first, second, *settings)
 
