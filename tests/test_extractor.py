@@ -147,8 +147,9 @@ def test_level_does_not_matter(extractor, clip, level):
 
 
 def test_one_source_passes_undamaged(extractor, device):
-    alone = plane_wave(voices(3)[0], LINE.positions, 60).to(device)
-    assert error(with_gradient(extractor, alone), alone[0]) < 0.05
+    for voice in voices(3):
+        alone = plane_wave(voice, LINE.positions, 60).to(device)
+        assert error(with_gradient(extractor, alone), alone[0]) < 0.05
 
 
 @pytest.mark.parametrize("kind", ["empty band", "offset", "clipped", "quiet channel"])

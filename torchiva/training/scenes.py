@@ -25,6 +25,7 @@ CLOSEST = 0.17  # slowness between two sources: 10 degrees
 CLEAR = 0.33  # slowness around a direction from which nobody speaks: 19 degrees
 ANECHOIC = 0.06  # the share of rooms that lose their walls, so that dry speech is left as it is
 MACHINE, DIFFUSE, DIN = (-20, 4), (-32, -2), (-9, 1)  # ranges of level, in dB beside the target
+FAINT, HISS, LOUD_HISS = (-90, -35), (-45, -18), (-18, -4)  # the same, of the microphones' own noise
 CROWDED = 0.2  # the share of noises, from one place or from all around, that are a crowd
 UNSTATED = 45.0  # degrees of elevation up to which the extractor must cope without being told
 
@@ -63,10 +64,12 @@ class Odds(NamedTuple):
     widest_walk: int  # in points of the bank's walk
     pacing: float  # that somebody takes the whole of that walk, briskly
     din: float  # that noise from one place and from all around is about as loud as the talker
+    clean: float = 0.0  # that one voice is all there is; a network that seldom hears this takes it for a machine
 
 
-EXTRACTING = Odds((0.14, 0.52, 0.23, 0.05, 0.06), (0.62, 0.35, 0.03), 0.07, 0.25, 0.6, 8, 0.0, 0.2)
+EXTRACTING = Odds((0.14, 0.52, 0.23, 0.05, 0.06), (0.62, 0.35, 0.03), 0.07, 0.25, 0.6, 8, 0.0, 0.2, 0.06)
 LOCALIZING = Odds((0.3, 0.25, 0.22, 0.18, 0.05), (0.25, 0.47, 0.28), 0.22, 0.55, 0.7, 16, 0.35, 0.0)
+ALONE = Odds((1.0,), (1.0,), 0.2, 0.25, 0.0, 8, 0.0, 0.0)
 
 
 @dataclass
@@ -101,19 +104,20 @@ class Scenes(Dataset[Example]):
         if self.measured and rng.random() < 0.5:
             return self.measured[rng.integers(len(self.measured))]
         room = self.bank.draw(turn, rng)
-        if rng.random() < ANECHOIC:
-            return room._replace(places=[place._replace(taps=place.direct) for place in room.places])
-        return room
+        return _without_walls(room) if rng.random() < ANECHOIC else room
 
     def _example(self, room: Responses, samples: int, rng: np.random.Generator) -> Example:
-        odds, order = self.odds, np.arange(len(room.positions))
+        is_clean = self.odds.clean > 0 and rng.random() < self.odds.clean
+        odds, order = ALONE if is_clean else self.odds, np.arange(len(room.positions))
+        if is_clean and not self.measured and rng.random() < 0.7:
+            room = _without_walls(room)
         order = order if self.bank.array else rng.permutation(order)
         grid, mixer = DirectionGrid.of(room.positions), Mixer(room, order, samples, rng)
         present = rng.random() > odds.absent
         paces = rng.random() < odds.pacing
         places = _shuffled(room.places, odds.widest_walk, rng)
         first, *others = _apart([room.places[0]] * paces + places, grid, CLOSEST if present else CLEAR)
-        rivals = others[: rng.choice(len(odds.rivals), p=odds.rivals)]
+        rivals = others[: max(is_clean and not present, rng.choice(len(odds.rivals), p=odds.rivals))]
         spare = others[len(rivals) :] if present or rng.random() < 0.5 else [first, *others[len(rivals) :]]
         is_din = rng.random() < odds.din
         machines = spare[: max(is_din, rng.choice(len(odds.machines), p=odds.machines))]
@@ -128,7 +132,7 @@ class Scenes(Dataset[Example]):
             mixer.add_machine(self._noise(samples, rng), place, rng.uniform(*DIN if is_din else MACHINE))
         if is_din or rng.random() < odds.diffuse:
             mixer.add_diffuse(self._noise(samples, rng), rng.uniform(*DIN if is_din else DIFFUSE))
-        mixer.add_sensor_noise(rng.uniform(-45, -18) if rng.random() < 0.8 else rng.uniform(-18, -4))
+        mixer.add_sensor_noise(rng.uniform(*(FAINT if is_clean else HISS if rng.random() < 0.8 else LOUD_HISS)))
 
         nobody = Voice.silent(samples)
         voices = [*[nobody] * (not present), *voices, *[nobody] * MAX_TALKERS][:MAX_TALKERS]
@@ -175,6 +179,10 @@ class Scenes(Dataset[Example]):
             elevation = (elevation + rng.normal(0, 4)).clamp(-90, 90)
         limit = 0.35 * max(min(gaps, default=90), 6)
         return azimuth + float(np.clip(error, -limit, limit)), elevation
+
+
+def _without_walls(room: Responses) -> Responses:
+    return room._replace(places=[place._replace(taps=place.direct) for place in room.places])
 
 
 def _shuffled(places: list[Place], widest_walk: int, rng: np.random.Generator) -> list[Place]:
