@@ -49,7 +49,8 @@ def demo_talkers(seconds: float) -> torch.Tensor:
 def machine() -> str:
     info = Path("/proc/cpuinfo")
     name = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    return f"{name[1] if name else platform.machine()}, torch {torch.__version__}"
+    vectors = torch.backends.cpu.get_cpu_capability()
+    return f"{name[1] if name else platform.machine()} with {vectors}, torch {torch.__version__}"
 
 
 def table(header: list[str], rows: list[list]) -> str:
