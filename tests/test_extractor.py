@@ -245,7 +245,7 @@ def test_no_value_is_needed_on_the_host():
         (lambda e: e(torch.zeros(4, 900), float("nan")), "azimuth holds NaN"),
         (lambda e: e(torch.zeros(2, 4, 900), torch.zeros(3)), r"azimuth with the batch shape \(2,\).*\(3,\)"),
         (lambda e: e(torch.zeros(4, 900), 60, elevation=120), "-90 to 90"),
-        (lambda e: e.apply_filters(torch.zeros(513, 4), torch.zeros(4, 900)), r"filters of shape.*got \(513, 4\)"),
+        (lambda e: e.apply_filters(torch.zeros(4097, 4), torch.zeros(4, 900)), r"filters.*8193, 4\).*\(4097, 4\)"),
         (lambda e: Extractor(LINE, 16), "8000 to 192000 Hz"),
         (lambda e: Extractor([[0, 0], [0.1, 0]]), "expected a MicArray"),
     ],

@@ -1,8 +1,9 @@
 """Train the four mask networks at once on one large card, for a set time, from one supply of scenes.
 
-A step is thousands of small operations, and a stream's is a hundred thousand, so alone it leaves a card mostly idle.
+A step is thousands of small operations, and a stream's is over a hundred thousand, each launched from Python.
 Here each shape of batch is captured as a CUDA graph, and each network has a thread and a CUDA stream of its own. The
 scenes, losses, optimizer and schedule are those of `torchiva-train`. When the CPUs fall behind, a batch is used again.
+This has been rehearsed on a CPU only, without the graphs.
 """
 
 import argparse
@@ -37,7 +38,7 @@ RUNS = {
     "stream": ("stream", STREAMS, "learning_rate=0.006", "recogniser_weight=1"),
     "stream-direct": ("stream", STREAMS, "learning_rate=0.006", "recogniser_weight=4", "dereverb=true"),
 }
-STREAM_MICROPHONES = (2, 3, 4, 6, 8)  # each count's graph takes seconds to capture
+STREAM_MICROPHONES = (2, 3, 4, 6, 8)  # each count needs a large graph of its own
 KEPT = 200  # batches
 SECONDS_BETWEEN_REPORTS = 20
 

@@ -24,6 +24,7 @@ LENGTHS = 4  # from the shortest clip to the longest; each new shape costs a GPU
 CLOSEST = 0.17  # slowness between two sources: 10 degrees
 CLEAR = 0.33  # slowness around a direction from which nobody speaks: 19 degrees
 ANECHOIC = 0.06  # the share of rooms that lose their walls, so that dry speech is left as it is
+CLEAN_ANECHOIC = 0.7  # that share, where one clean voice is all there is
 MACHINE, DIFFUSE, DIN = (-20, 4), (-32, -2), (-9, 1)  # ranges of level, in dB beside the target
 FAINT, HISS, LOUD_HISS = (-90, -35), (-45, -18), (-18, -4)  # the same, of the microphones' own noise
 CROWDED = 0.2  # the share of noises, from one place or from all around, that are a crowd
@@ -109,7 +110,7 @@ class Scenes(Dataset[Example]):
     def _example(self, room: Responses, samples: int, rng: np.random.Generator) -> Example:
         is_clean = self.odds.clean > 0 and rng.random() < self.odds.clean
         odds, order = ALONE if is_clean else self.odds, np.arange(len(room.positions))
-        if is_clean and not self.measured and rng.random() < 0.7:
+        if is_clean and not self.measured and rng.random() < CLEAN_ANECHOIC:
             room = _without_walls(room)
         order = order if self.bank.array else rng.permutation(order)
         grid, mixer = DirectionGrid.of(room.positions), Mixer(room, order, samples, rng)
