@@ -59,4 +59,4 @@ def found_azimuth(
     """The azimuth (batch,) near the stated one, from which the cells that `result` kept came."""
     with full_precision(azimuth):
         mask = (result.estimate.abs() / (analysis.mixture.abs() + 1e-9)).clamp_max(1)
-        return by_array(refine_azimuth, arrays, analysis.spectrogram, sample_rate, mask**4, azimuth, elevation)
+        return by_array(refine_azimuth, arrays, analysis.spectrogram(), sample_rate, mask**4, azimuth, elevation)

@@ -68,11 +68,14 @@ class Analysis:
             level = (channels.power * self.short.window_energy).sqrt()
             gain, reference_level = channels.usable / level, channels.of_reference(level)[:, None]
             self.scale, self.balance = reference_level * repaired.peak, gain * reference_level * repaired.health.sign
-            self.spectrogram = repaired.spectrogram * gain[..., None, None]
-            self.mixture = channels.of_reference(self.spectrogram)
-            self.balanced = repaired.waveform * gain[..., None]
-            timeline = Timeline(valid[:, None, None] if is_ragged else None)
-            self.features = Features(to_planes(self.spectrogram), channels.usable, timeline)
+            self.gain = gain[..., None]
+            spectrogram, timeline = self.spectrogram(), Timeline(valid[:, None, None] if is_ragged else None)
+            self.mixture = channels.of_reference(spectrogram)
+            self.features = Features(to_planes(spectrogram), channels.usable, timeline)
+
+    def spectrogram(self) -> Tensor:
+        """(batch, mic, freq, frame), with each usable channel at unit power. It is not kept, to save memory."""
+        return self.repaired.spectrogram * self.gain[..., None]
 
     def passes(
         self,
@@ -89,19 +92,20 @@ class Analysis:
         positions, channels = self.positions if positions is None else positions, self.repaired.channels
         with full_precision(self.scale):
             inputs = self.features.towards(Aim.of(positions, channels.usable, azimuth, elevation, self.bin_hertz))
-            ratios = {OVERSAMPLING, network.oversampling}
-            long = {each: LongFrames(self.balanced, self.lengths, self.sample_rate, each) for each in ratios}
-            between, last = long[OVERSAMPLING], long[network.oversampling]
+            frames = self._long_frames(OVERSAMPLING)
             if network.equalizer:
                 steering = positions, unit_vector(azimuth, elevation), self.bin_hertz / OVERSAMPLING
-                regression = Regression(between.planes, between.valid, channels, *steering)
+                regression = Regression(frames.planes, frames.valid, channels, *steering)
         embedding, timeline = network.embed(*inputs), self.features.timeline
+        del inputs
         output, feedback, memory, equalized = self.mixture / 2, None, None, None
         is_whole = torch.is_grad_enabled() and not truncate
         for remaining in reversed(range(network.passes)):
             prediction = network(embedding, timeline, feedback, memory)
-            frames = between if remaining else last
             with full_precision(self.scale):
+                if not remaining and network.oversampling != OVERSAMPLING:
+                    del frames  # so that the longer ones can take their memory
+                    frames = self._long_frames(network.oversampling)
                 estimate, goal = prediction.estimates(output, self.mixture)
                 filters, fitted = frames.fit(self.synthesize(self.short, goal), prediction.confidence)
             if network.equalizer:
@@ -120,3 +124,6 @@ class Analysis:
 
     def synthesize(self, stft: STFT, spectrogram: Tensor) -> Tensor:
         return stft.inverse(spectrogram, self.samples) * self.inside
+
+    def _long_frames(self, oversampling: int) -> LongFrames:
+        return LongFrames(self.repaired.waveform * self.gain, self.lengths, self.sample_rate, oversampling)

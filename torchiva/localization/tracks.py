@@ -22,6 +22,7 @@ RESTLESS, WALKED, LEANED = 0.06, 0.13, 0.35  # travel that hints at a walk, that
 SETTLED = 3  # sure stretches, from which a seat is somebody's own
 PACE, LONGEST_STRIDE = 0.03, 1.7  # how far a walker can go in a block, and in any one pause
 HANDOVER, LINGERING = 0.4, 6  # a quick walker's peak can jump this far, while the old one lasts so many blocks
+NEARBY = 0.6  # within which two brief seats, one of them restless, may be one slow walker
 MEETING = 200  # blocks, from which somebody who sits would have had more than a turn or two
 SAME_HEIGHT = 0.05  # difference in the length of two slownesses
 
@@ -105,7 +106,7 @@ def _slow_walker(brief: list[Track], seats: list[Track], blocks: int) -> Track |
     """A restless seat among the `brief` ones that another backs up: by being restless too or, in a meeting, near."""
     restless = [seat for seat in brief if any(each.travel > RESTLESS for each in seat.sure())]
     for seat, other in product(restless, brief):
-        is_near = blocks > MEETING and np.linalg.norm(seat.centre - other.centre) < HANDOVER
+        is_near = blocks > MEETING and np.linalg.norm(seat.centre - other.centre) < NEARBY
         if other is not seat and (other in restless or is_near) and _is_a_stop(other, seat, seats):
             return seat
     return None
@@ -139,7 +140,7 @@ def _is_a_stop(seat: Track, walker: Track, seats: list[Track]) -> bool:
     gap = np.linalg.norm(nearest - seat.centre)
     if gap < SEAT:
         return True
-    if len(visits) >= SETTLED or seat.strength < TALKER:
+    if len(visits) >= SETTLED or (seat.strength < TALKER and gap > HANDOVER):
         return False
     others = [
         other.centre
