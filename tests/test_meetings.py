@@ -151,6 +151,18 @@ def test_twelve_people_keep_their_tracks_for_an_hour():
     assert len(tracks) == 12 and all(len(set(speaker[track.joined("blocks")])) == 1 for track in tracks)
 
 
+@pytest.mark.parametrize(
+    ("start", "place", "strength", "blocks"), [(0, 35, 0.6, 4), (12, 45, 1, 20)], ids=["a word", "after a slow walk"]
+)
+def test_what_a_walker_says_while_standing_stays_in_their_track(start, place, strength, blocks):
+    azimuths, strengths = np.zeros(300), np.zeros(300)
+    azimuths[:30], strengths[:30] = np.linspace(start, 18, 30), 1
+    azimuths[200 : 200 + blocks], strengths[200 : 200 + blocks] = place, strength
+    places = 0.9 * np.stack([np.cos(np.radians(azimuths)), np.sin(np.radians(azimuths)), 0 * azimuths], 1)
+    (track,) = find_tracks(places[:, None], strengths[:, None])
+    assert track.walks
+
+
 def test_a_long_recording_is_cut_where_its_scene_changes():
     speech = voices(40)
     rival = speech[1].roll(9000) * (torch.arange(40 * RATE) // (23 * RATE) == torch.arange(2)[:, None])

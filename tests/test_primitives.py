@@ -19,7 +19,14 @@ from torchiva.primitives import (
     unfused,
     whitening,
 )
-from torchiva.primitives.composites import delayed_covariance, filter_delayed, load_items, normalize
+from torchiva.primitives.composites import (
+    delayed_covariance,
+    filter_delayed,
+    least_squares,
+    load_items,
+    normalize,
+    residual_convolution,
+)
 
 
 def complex_noise(*shape, device="cpu"):
@@ -70,6 +77,24 @@ def test_small_matrices_fused_and_plain(size, width, bins, by_root):
     assert error(*both_forms(normalize, rows, 1j * rows.mH - rows.mH, by_root)) < 1e-5
 
 
+@given(st.sampled_from([1, 2, 5]), st.sampled_from([1, 17, 530]), st.integers(1, 20))
+def test_least_squares_equals_its_definition(device, mics, bins, frames):
+    x, wanted = complex_noise(2, bins, mics, frames, device=device), complex_noise(2, bins, frames, device=device)
+    weights = torch.rand(2, bins, frames, device=device)
+    weighted, eye = x * weights[:, :, None], torch.eye(mics, device=device)
+    trace = (weighted * x.conj()).sum((2, 3), keepdim=True)
+    expected = torch.linalg.solve(weighted @ x.mH + (0.1 * trace + 0.2) * eye, weighted @ wanted[..., None].conj()).mH
+    for filters, output in both_forms(least_squares, x.transpose(1, 2), wanted, weights, 0.1, 0.2):
+        assert error(filters, expected) < 1e-5 and error(output, (expected @ x)[:, :, 0]) < 1e-5
+
+
+@given(st.integers(1, 10), st.integers(1, 110), st.sampled_from([3, 16, 40]), st.integers(1, 9), st.booleans())
+def test_a_convolution_fused_and_plain(bands, frames, channels, dilation, is_shared):
+    hidden, weight = torch.randn(2, bands, frames, channels), torch.randn(channels, channels, 3, 3)
+    offset = torch.randn(channels) if is_shared else torch.randn(2, bands, 1, channels)
+    assert error(*both_forms(residual_convolution, hidden, weight, offset, dilation)) < 1e-5
+
+
 @given(st.sampled_from([*range(1, 10), 40]), st.integers(1, 3), st.integers(1, 150))
 def test_solve_with_a_zero_on_the_diagonal(device, size, width, count):
     matrices = (0.3 * complex_noise(count, size, size) / size).tril(-1) + torch.eye(size)
@@ -106,6 +131,10 @@ def test_threads_share_a_call(two_threads):
     assert error(*both_forms(power, filters, planes)) < 1e-5
     assert error(*both_forms(covariance, planes, torch.rand(3, 4, 1, 500))) < 1e-5
     assert error(*both_forms(filter_delayed, filters, planes, (2,))) < 1e-5
+    hidden, x = torch.randn(3, 30, 200, 32), from_planes(planes)
+    assert error(*both_forms(residual_convolution, hidden, torch.randn(32, 32, 3, 3), torch.randn(32), 2)) < 1e-5
+    fits = both_forms(least_squares, x, complex_noise(3, 257, 500), torch.rand(3, 257, 500), 0.1, 0.2)
+    assert all(error(*pair) < 1e-5 for pair in zip(*fits, strict=True))
     assert error(*both_forms(solve, complex_noise(301, 30, 30) + 20 * torch.eye(30), complex_noise(30, 2))) < 1e-5
 
 

@@ -62,7 +62,7 @@ class STFT:
     def __call__(self, waveform: Tensor) -> Tensor:
         """(..., time) to (..., freq, frame)."""
         samples = waveform.shape[-1]
-        return self.analyze(pad(waveform, (0, self.frame_count(samples) * self.hop - samples)))[0]
+        return self._frames(pad(waveform, (self.overlap, self.frame_count(samples) * self.hop - samples)))
 
     def inverse(self, spectrogram: Tensor, length: int) -> Tensor:
         """(..., freq, frame) to (..., length)."""
@@ -76,8 +76,7 @@ class STFT:
         count = (samples.shape[-1] - self.overlap) // self.hop
         if count == 0:
             return chunk.new_zeros(*chunk.shape[:-1], self.n_fft // 2 + 1, 0, dtype=chunk.dtype.to_complex()), samples
-        frames = samples.unfold(-1, self.n_fft, self.hop) * _window(chunk, self.n_fft)
-        return torch.fft.rfft(frames).mT, samples[..., count * self.hop :]
+        return self._frames(samples), samples[..., count * self.hop :]
 
     def synthesize(self, spectrogram: Tensor, tail: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """`hop` finished samples for each frame, `overlap` samples behind the input, and the tail for the next call."""
@@ -94,6 +93,9 @@ class STFT:
                 blocks[..., shift : shift + count, :] += part
         samples = blocks.flatten(-2)
         return samples[..., : count * self.hop], samples[..., count * self.hop :]
+
+    def _frames(self, samples: Tensor) -> Tensor:
+        return torch.fft.rfft(samples.unfold(-1, self.n_fft, self.hop) * _window(samples, self.n_fft)).mT
 
 
 @kept

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from functools import partial
 from itertools import cycle, repeat
 from os import PathLike
 from typing import NamedTuple, TypeGuard
@@ -205,12 +206,18 @@ class Extractor(ArrayModule):
         """An extractor for another array, which shares this one's network."""
         return self if array is self._array else Extractor(array, self.sample_rate, self.network)
 
-    def voice(self, flat: Tensor, azimuth: Angle, elevation: Angle | None, lengths: Tensor | None = None) -> Voice:
-        """What pieces and files need of `analyze`, for checked microphones `flat` (batch, mic, time)."""
-        angles = _flatten_angles(azimuth, elevation, flat.shape[:1], flat)
-        analysis, result, elevation = self._extract([self.array], flat, *angles, lengths)
-        found = found_azimuth([self.array], self.sample_rate, analysis, result, angles[0], elevation)
-        return Voice(result.speech, result.presence, found, elevation, result.speaking, analysis.repaired.health)
+    def voice(
+        self, flat: Tensor, azimuth: Angle, elevation: Angle | None, lengths: Tensor | None = None, refine: bool = True
+    ) -> Voice:
+        """What pieces and files need of `analyze`, for checked microphones `flat` (batch, mic, time).
+
+        Without `refine`, the result's azimuth is the stated one.
+        """
+        azimuth, elevation = _flatten_angles(azimuth, elevation, flat.shape[:1], flat)
+        analysis, result, elevation = self._extract([self.array], flat, azimuth, elevation, lengths)
+        if refine:
+            azimuth = found_azimuth([self.array], self.sample_rate, analysis, result, azimuth, elevation)
+        return Voice(result.speech, result.presence, azimuth, elevation, result.speaking, analysis.repaired.health)
 
     def spans(self, audio: Audio, azimuth: Angle, elevation: Angle | None, following: bool = False) -> Iterator[Span]:
         """The pieces in which one recording of any length is extracted."""
@@ -270,7 +277,8 @@ class Extractor(ArrayModule):
             spans = (span._replace(elevation=None) if rise is None else span for span in spans)
         elif audio.samples:
             spans = self.spans(audio, turn, rise, following)
-        parts = ((piece.span.start, piece.speech) for piece in extract_pieces(self.voice, audio, spans))
+        pieces = extract_pieces(partial(self.voice, refine=False), audio, spans)
+        parts = ((piece.span.start, piece.speech) for piece in pieces)
         return torch.cat([*cross_fade(parts, flat.shape[-1], flat)])
 
     def _extract(

@@ -13,7 +13,6 @@ from torchiva.beamforming.wiener import fit_clip
 from torchiva.core.checks import inside
 from torchiva.core.stft import STFT, mask_stft
 from torchiva.networks.bands import spread_over_bins
-from torchiva.primitives import to_planes
 
 
 def filter_stft(sample_rate: int, oversampling: int) -> STFT:
@@ -34,18 +33,18 @@ class LongFrames:
     """A `waveform` (batch, mic, time) with `lengths` (batch,), on frames `oversampling` times as long as the mask's.
 
     Attributes:
-        planes: (batch, freq, 2 * mic, frame).
+        spectrogram: (batch, mic, freq, frame).
         valid: (batch, 1, frame), 1 inside each item's length.
     """
 
     def __init__(self, waveform: Tensor, lengths: Tensor, sample_rate: int, oversampling: int) -> None:
         self.stft, self.oversampling = filter_stft(sample_rate, oversampling), oversampling
-        self.planes = to_planes(self.stft(waveform))
-        self.valid = inside(self.stft.frame_count(lengths), self.planes.shape[-1])[:, None].to(waveform.dtype)
+        self.spectrogram = self.stft(waveform)
+        self.valid = inside(self.stft.frame_count(lengths), self.spectrogram.shape[-1])[:, None].to(waveform.dtype)
 
     def fit(self, goal: Tensor, confidence: Tensor) -> tuple[Tensor, Tensor]:
         """`fit_clip` to a `goal` (batch, time), under log weights `confidence` (batch, band, frame) of the mask's."""
-        ratio, bins, frames = self.oversampling, self.planes.shape[1], self.planes.shape[-1]
+        ratio, (bins, frames) = self.oversampling, self.spectrogram.shape[2:]
         padded = pad(confidence, (ratio // 2, ratio * frames - confidence.shape[-1]))
         weights = spread_over_bins(avg_pool1d(padded, ratio + 1, ratio)[..., :frames].exp(), bins, ratio)
-        return fit_clip(self.planes, self.stft(goal), weights, self.valid)
+        return fit_clip(self.spectrogram, self.stft(goal), weights, self.valid)

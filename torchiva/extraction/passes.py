@@ -95,7 +95,7 @@ class Analysis:
             frames = self._long_frames(OVERSAMPLING)
             if network.equalizer:
                 steering = positions, unit_vector(azimuth, elevation), self.bin_hertz / OVERSAMPLING
-                regression = Regression(frames.planes, frames.valid, channels, *steering)
+                regression = Regression(frames.spectrogram, frames.valid, channels, *steering)
         embedding, timeline = network.embed(*inputs), self.features.timeline
         del inputs
         output, feedback, memory, equalized = self.mixture / 2, None, None, None

@@ -14,7 +14,7 @@ from torch.nn.functional import pad
 from torchiva.core.constants import kept
 from torchiva.core.precision import full_precision
 from torchiva.networks.responses import BEAMS, BINS, LOGS, TRAITS, Responses
-from torchiva.networks.timeline import Conv
+from torchiva.primitives.composites import residual_convolution
 
 WINDOW = 256  # bins in a band; neighbouring bands share half
 BEFORE, AFTER = 24, 40  # lags on each side of the direct sound
@@ -30,13 +30,14 @@ class LagBlock(nn.Module):
 
     def __init__(self, channels: int, dilation: int) -> None:
         super().__init__()
-        self.local = Conv(channels, channels, 3, padding=(1, dilation), dilation=(1, dilation))
+        self.local, self.dilation = nn.Conv2d(channels, channels, 3), dilation
         self.of_band, self.of_lag = nn.Linear(2 * channels, channels), nn.Linear(channels, channels, bias=False)
 
     def forward(self, hidden: Tensor) -> Tensor:
         active = hidden.relu()
         sides = torch.cat([side.mean(2, keepdim=True) for side in active.split([BEFORE, AFTER], 2)], -1)
-        return hidden + self.local(active) + self.of_band(sides) + self.of_lag(active.mean(1, keepdim=True))
+        update = residual_convolution(hidden, self.local.weight, self.of_band(sides) + self.local.bias, self.dilation)
+        return update.add_(self.of_lag(active.mean(1, keepdim=True)))
 
 
 class Equalizer(nn.Module):

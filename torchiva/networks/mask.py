@@ -27,13 +27,15 @@ class Block(nn.Module):
 
     def __init__(self, channels: int, dilation: int, height: int = 3, pooled: bool = False) -> None:
         super().__init__()
-        self.local = Conv(channels, channels, (height, 3), padding=(height // 2, dilation), dilation=(1, dilation))
+        self.local = nn.Conv2d(channels, channels, (height, 3), dilation=(1, dilation))
         self.pooled = nn.Linear(channels, channels, bias=False) if pooled else None
 
     def forward(self, hidden: Tensor, timeline: Timeline) -> Tensor:
-        active = timeline.masked(hidden.relu())
-        update = timeline.convolve(self.local, active).add_(hidden)
-        return update if self.pooled is None else update.add_(self.pooled(timeline.mean(active)))
+        hidden, offset = timeline.masked(hidden), self.local.bias
+        assert offset is not None
+        if self.pooled is not None:
+            offset = nn.functional.linear(timeline.mean(hidden.relu()), self.pooled.weight, offset)
+        return timeline.convolve(self.local, hidden, offset)
 
 
 class Prediction(NamedTuple):
@@ -116,12 +118,12 @@ class MaskNetwork(nn.Module):
         height = torch.linspace(0, torch.pi, BANDS, device=cells.device)[:, None]
         orders = torch.arange(1, PLACE_FEATURES + 1, device=cells.device)[:, None, None]
         place = (orders * height).cos().expand(len(cells), -1, -1, -1)
-        return self.cells(self._input(cells)) + self.per_band(self._input(torch.cat([per_band, place], 1)))
+        return self._read(self.cells, cells).add_(self._read(self.per_band, torch.cat([per_band, place], 1)))
 
     def forward(
         self, embedding: Tensor, timeline: Timeline, feedback: Tensor | None = None, memory: list[Tensor] | None = None
     ) -> Prediction:
-        hidden = embedding if feedback is None else self.feedback(self._input(feedback)).add_(embedding)
+        hidden = embedding if feedback is None else self._read(self.feedback, feedback).add_(embedding)
         levels, dtype = [hidden], timeline.attention.dtype
         for depth, (down, block) in enumerate(zip(self.down, self.encoder, strict=True)):
             hidden = down(hidden.relu())
@@ -137,13 +139,14 @@ class MaskNetwork(nn.Module):
             hidden = self.decoder[depth](merged.flatten(1, 2), timeline)
         hidden = hidden.relu_()
         weight, bias = torch.cat([self.head.weight, self.step.weight]), torch.cat([self.head.bias, self.step.bias])
-        outputs = nn.functional.linear(hidden, weight, bias).to(dtype)
-        confidence, step = timeline.masked(outputs[..., 2:]).movedim(-1, 0).contiguous().tanh()
+        outputs = torch.baddbmm(bias[:, None], weight.expand(len(hidden), -1, -1), hidden.flatten(1, 2).mT)
+        outputs = outputs.to(dtype).unflatten(2, hidden.shape[1:3])
+        confidence, step = timeline.masked(outputs[:, 2:].movedim(1, -1)).tanh().unbind(-1)
         priors = None
         if self.priors is not None:
             logs = self.priors(hidden.mean(2, keepdim=True)).to(dtype).movedim(-1, 1)
             priors = MAX_PRIOR * (logs / MAX_PRIOR).tanh()
-        masks = outputs[..., :2].movedim(-1, 1).contiguous().sigmoid()
+        masks = outputs[:, :2].sigmoid()
         return Prediction(masks, (MAX_STEP * step).exp(), MAX_CONFIDENCE * confidence, speaking, memory, priors)
 
     def settings(self) -> dict[str, Any]:
@@ -157,8 +160,9 @@ class MaskNetwork(nn.Module):
             "oversampling": self.oversampling,
         }
 
-    def _input(self, features: Tensor) -> Tensor:
-        return features.to(self.head.weight.dtype).movedim(1, -1).contiguous()
+    def _read(self, layer: nn.Module, features: Tensor) -> Tensor:
+        """`features` (batch, feature, band, frame) through a `layer`, whose product also brings the channels last."""
+        return layer(features.to(self.head.weight.dtype).flatten(2).mT).unflatten(1, features.shape[2:])
 
 
 def _upgrade_format_1(network: MaskNetwork, state: dict[str, Tensor], prefix: str, *_: Any) -> None:

@@ -46,16 +46,17 @@ class Regression:
     """The part of that work which all passes over a clip share.
 
     Args:
-        planes: (batch, freq, 2 * mic, frame) on the filters' transform, of about unit power.
+        x: (batch, mic, freq, frame) on the filters' transform, of about unit power.
         valid: (batch, 1, frame), 1 inside each item's length.
         positions: (batch, mic, 3) in metres.
         direction: (batch, 3), towards the talker.
     """
 
     def __init__(
-        self, planes: Tensor, valid: Tensor, channels: Judgement, positions: Tensor, direction: Tensor, bin_hertz: float
+        self, x: Tensor, valid: Tensor, channels: Judgement, positions: Tensor, direction: Tensor, bin_hertz: float
     ) -> None:
-        self.planes, self.frames = fit_bins(planes, BINS), valid.sum(-1)
+        self.planes = planes = fit_bins(to_planes(x[:, :, :BINS]), BINS)
+        self.frames = valid.sum(-1)
         usable = channels.usable.to(planes.dtype)
         self.count = usable.sum(-1, keepdim=True)
         power = self.planes.square().sum(2) / self.count[..., None]

@@ -8,6 +8,7 @@ from torch.nn.functional import linear
 
 from torchiva.core.constants import constant, kept
 from torchiva.networks.bands import band_of_bin
+from torchiva.primitives.composites import residual_convolution
 
 
 class Conv(nn.Conv2d):
@@ -50,8 +51,9 @@ class Timeline:
     def masked(self, hidden: Tensor) -> Tensor:
         return hidden if self.valid is None else hidden * self.valid.mT.to(hidden.dtype)
 
-    def convolve(self, layer: nn.Conv2d, hidden: Tensor) -> Tensor:
-        return layer(hidden)
+    def convolve(self, layer: nn.Conv2d, hidden: Tensor, offset: Tensor) -> Tensor:
+        """`residual_convolution` with the `layer`'s weights."""
+        return residual_convolution(hidden, layer.weight, offset, layer.dilation[1])
 
     def peak(self, logits: Tensor) -> Tensor:
         """A soft maximum of (batch, frame), so that a short turn in a long clip still counts: (batch,)."""
@@ -100,16 +102,16 @@ class CausalTimeline(Timeline):
         attention, past = (part.to(hidden.dtype) for part in self._pools[bands])
         return self._accumulate(attention @ hidden, past)
 
-    def convolve(self, layer: nn.Conv2d, hidden: Tensor) -> Tensor:
+    def convolve(self, layer: nn.Conv2d, hidden: Tensor, offset: Tensor) -> Tensor:
         """One product with the patches, which for so few frames is much quicker than a convolution."""
         (batch, bands, frames, channels), reach = hidden.shape, layer.dilation[1]
         before = next(self.earlier, None)
         before = hidden.new_zeros(batch, bands, reach, channels) if before is None else before.to(hidden.dtype)
-        joined = torch.cat([before, hidden, constant(hidden, 0).expand(batch, bands, 1, channels)], 2)
+        joined = torch.cat([before, hidden.relu(), constant(hidden, 0).expand(batch, bands, 1, channels)], 2)
         self.kept.append(joined[:, :, frames:-1])
         cells = _patch_cells(hidden, bands, frames, layer.kernel_size[0], reach)
         patches = joined.flatten(1, 2).index_select(1, cells).view(batch, bands, frames, -1)
-        return linear(patches, layer.weight.permute(0, 2, 3, 1).flatten(1), layer.bias)
+        return linear(patches, layer.weight.permute(0, 2, 3, 1).flatten(1)).add_(hidden).add_(offset)
 
     def _accumulate(self, value: Tensor, share: Tensor) -> Tensor:
         before = next(self.earlier, None)

@@ -14,9 +14,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from torchiva.primitives.dispatch import fused, solve, suits_numba
+from torchiva.primitives import plain
+from torchiva.primitives.dispatch import covariance, fused, solve, suits_numba
 from torchiva.primitives.matrices import load_diagonal
-from torchiva.primitives.planes import apply_filters
+from torchiva.primitives.planes import apply_filters, correlation, from_planes, to_planes
 
 Function = TypeVar("Function", bound=Callable)
 
@@ -33,6 +34,9 @@ def fusable(function: Function) -> Function:
         return function(*args)
 
     return cast(Function, call)
+
+
+residual_convolution = fusable(plain.residual_convolution)
 
 
 @fusable
@@ -61,6 +65,20 @@ def delayed_covariance(planes: Tensor, weights: Tensor, lags: tuple[int, ...]) -
 def filter_delayed(filters: Tensor, planes: Tensor, lags: tuple[int, ...]) -> Tensor:
     """`w^H z` for each row of `filters` (batch, freq, source, lag * mic), as planes."""
     return apply_filters(filters, _delayed(planes, lags))
+
+
+@fusable
+def least_squares(
+    x: Tensor, wanted: Tensor, weights: Tensor, relative: float, absolute: float
+) -> tuple[Tensor, Tensor]:
+    """The filters that minimize `sum_t weight |s - w^H x|^2` in each bin, under `load_diagonal`, and their output.
+
+    `x` (batch, mic, freq, frame) and `wanted` (batch, freq, frame) are complex. The filters are (batch, freq, 1, mic).
+    """
+    planes = to_planes(x)
+    loaded = load_diagonal(covariance(planes, weights[:, None])[0], relative, absolute)
+    filters = solve(loaded, correlation(planes, to_planes((wanted * weights)[:, None]))).mH
+    return filters, from_planes(apply_filters(filters, planes))[:, 0]
 
 
 def solve_definite(matrices: Tensor, columns: Tensor) -> Tensor:

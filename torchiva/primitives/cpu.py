@@ -13,11 +13,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from torchiva.primitives import hermitian_kernels, kernels, matrix_kernels, plain
+from torchiva.primitives import convolution_kernels, hermitian_kernels, kernels, matrix_kernels, plain, wiener_kernels
 from torchiva.primitives.tiling import Tiling, tiling
 
 MIN_WORK = 4_000_000  # multiply-adds that repay waking a thread
 MAX_ENTRIES = 2048  # in two matrices and their result, which take up to 128 bytes each on the stack
+FRAMES_IN_REGISTERS = (0,) * (12 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 6)
 
 
 def power(filters: Tensor, planes: Tensor, bands: Tensor | None, band_count: int) -> Tensor:
@@ -82,6 +83,35 @@ def normalize(vectors: Tensor, duals: Tensor, by_root: bool) -> Tensor:
     size = out.shape[-2] * out.shape[-1]
     matrix_kernels.normalize(out.reshape(-1, size), _array(duals).reshape(-1, size), by_root)
     return torch.from_numpy(out)
+
+
+def residual_convolution(hidden: Tensor, weight: Tensor, offset: Tensor, dilation: int) -> Tensor:
+    if weight.shape[2] == 1:
+        return plain.residual_convolution(hidden, weight, offset, dilation)
+    (batch, bands, frames, channels), out = hidden.shape, hidden.new_empty(hidden.shape)
+    mixed = convolution_kernels.mix_weights(_array(weight.permute(0, 2, 3, 1).flatten(2)))
+    inputs = _array(hidden), mixed, _array(offset.expand(batch, bands, 1, channels)), dilation, FRAMES_IN_REGISTERS
+    jobs = batch * -(-bands // convolution_kernels.GROUP) * -(-frames // convolution_kernels.FRAMES)
+    _spread(partial(convolution_kernels.residual_convolution, *inputs, out.numpy()), jobs, out.numel() * channels)
+    return out
+
+
+def least_squares(
+    x: Tensor, wanted: Tensor, weights: Tensor, relative: float, absolute: float
+) -> tuple[Tensor, Tensor]:
+    """With frequency last, as a transform leaves it: long frames are many bins, and too few to fill a vector."""
+    (batch, mics, bins, _), x = x.shape, x.mT
+    matrices, columns = (np.empty((batch, mics, width, bins), np.float32) for width in (mics, 2))
+    inputs = _array(x), _array(wanted.mT), _array(weights.mT), relative, absolute
+    jobs = batch * -(-bins // wiener_kernels.BINS)
+    _spread(partial(wiener_kernels.equations, *inputs, matrices, columns), jobs, 4 * x.numel() * mics)
+    hermitian_kernels.solve_packed(matrices, columns, solution := np.empty_like(columns))
+    real, imag = torch.from_numpy(solution).unbind(2)
+    filters = torch.complex(real, -imag)
+    output = filters[:, :1] * x[:, 0]
+    for mic in range(1, mics):
+        output.addcmul_(filters[:, mic, None], x[:, mic])
+    return filters.mT[:, :, None], output.mT
 
 
 def _covariance(planes: Tensor, weights: Tensor, bands: Tensor | None, weight_step: int, plan: Tiling) -> Tensor:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor
+from torch.nn.functional import conv2d
 
 from torchiva.primitives.planes import apply_filters, correlation
 
@@ -44,6 +45,16 @@ def matmul(left: Tensor, right: Tensor) -> Tensor:
 def whitening(covariances: Tensor) -> Tensor:
     eye = torch.eye(covariances.shape[-1], dtype=covariances.dtype, device=covariances.device)
     return solve(torch.linalg.cholesky_ex(covariances).L, eye)
+
+
+def residual_convolution(hidden: Tensor, weight: Tensor, offset: Tensor, dilation: int) -> Tensor:
+    """`hidden + weight * relu(hidden) + offset`, on (batch, band, frame, channel).
+
+    `weight` (channel, channel, 1 or 3, 3) is centred, and reads frames `dilation` apart. All frames share `offset`.
+    """
+    padding = weight.shape[2] // 2, dilation
+    update = conv2d(hidden.relu().permute(0, 3, 1, 2), weight, None, 1, padding, (1, dilation))
+    return update.permute(0, 2, 3, 1).add_(hidden).add_(offset)
 
 
 def _sum_bands(values: Tensor, bands: Tensor | None, band_count: int) -> Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -39,7 +40,8 @@ class TalkerTrack:
 
     def _parts(self) -> Iterator[tuple[int, Tensor]]:
         found: Spans = []
-        for piece in extract_pieces(self.extractor.voice, self.audio, self._spans(), fade=False):
+        extract = partial(self.extractor.voice, refine=False)
+        for piece in extract_pieces(extract, self.audio, self._spans(), fade=False):
             span, voice = piece.span, piece.voice
             if self.marks is None:
                 frames = torch.arange(span.first, span.last, self.hop, device=voice.speech.device) // self.hop + 1
