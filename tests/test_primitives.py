@@ -77,6 +77,11 @@ def test_small_matrices_fused_and_plain(size, width, bins, by_root):
     assert error(*both_forms(normalize, rows, 1j * rows.mH - rows.mH, by_root)) < 1e-5
 
 
+@given(st.integers(1, 5), st.integers(1, 40), st.integers(0, 70))
+def test_planes_of_a_transform_fused_and_plain(mics, bins, frames):
+    assert torch.equal(*both_forms(to_planes, complex_noise(2, mics, frames, bins).mT))
+
+
 @given(st.sampled_from([1, 2, 5]), st.sampled_from([1, 17, 530]), st.integers(1, 20))
 def test_least_squares_equals_its_definition(device, mics, bins, frames):
     x, wanted = complex_noise(2, bins, mics, frames, device=device), complex_noise(2, bins, frames, device=device)

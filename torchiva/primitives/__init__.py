@@ -5,9 +5,10 @@ their imaginary parts. Filters are complex (batch, freq, source, mic), and each 
 `bands` is a (freq,) tensor that gives each bin's band, in rising order.
 """
 
+from torchiva.primitives.composites import to_planes
 from torchiva.primitives.dispatch import covariance, matmul, power, solve, unfused
 from torchiva.primitives.matrices import eigenvectors, identity, inverse, load_diagonal, norm, whitening
-from torchiva.primitives.planes import apply_filters, correlation, from_planes, to_planes
+from torchiva.primitives.planes import apply_filters, correlation, from_planes
 
 __all__ = [
     "apply_filters",

@@ -17,7 +17,8 @@ from torch.nn.functional import pad
 from torchiva.primitives import plain
 from torchiva.primitives.dispatch import covariance, fused, solve, suits_numba
 from torchiva.primitives.matrices import load_diagonal
-from torchiva.primitives.planes import apply_filters, correlation, from_planes, to_planes
+from torchiva.primitives.planes import apply_filters, correlation, from_planes
+from torchiva.primitives.planes import to_planes as plain_planes
 
 Function = TypeVar("Function", bound=Callable)
 
@@ -36,6 +37,7 @@ def fusable(function: Function) -> Function:
     return cast(Function, call)
 
 
+to_planes = fusable(plain_planes)
 residual_convolution = fusable(plain.residual_convolution)
 
 

@@ -14,11 +14,23 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from torchiva.primitives import convolution_kernels, hermitian_kernels, kernels, matrix_kernels, plain, wiener_kernels
+from torchiva.primitives.planes import to_planes as plain_planes
 from torchiva.primitives.tiling import Tiling, tiling
+from torchiva.primitives.vectors import WIDTH
 
 MIN_WORK = 4_000_000  # multiply-adds that repay waking a thread
 MAX_ENTRIES = 2048  # in two matrices and their result, which take up to 128 bytes each on the stack
 FRAMES_IN_REGISTERS = (0,) * (12 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 6)
+
+
+def to_planes(spectrogram: Tensor) -> Tensor:
+    """The kernel is for frequency last in memory, as a transform leaves it."""
+    batch, mics, bins, frames = spectrogram.shape
+    if frames < WIDTH or not spectrogram.mT.is_contiguous():
+        return plain_planes(spectrogram)
+    out = np.empty((batch, bins, 2 * mics, frames), np.float32)
+    _spread(partial(kernels.to_planes, _array(spectrogram.mT), out), batch * -(-2 * bins // WIDTH), 8 * out.size)
+    return torch.from_numpy(out)
 
 
 def power(filters: Tensor, planes: Tensor, bands: Tensor | None, band_count: int) -> Tensor:

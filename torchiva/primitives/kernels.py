@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numba import float32, njit, uint64
 
-from torchiva.primitives.vectors import WIDTH, inlined, load, prefetch, registers, splat, store, totals
+from torchiva.primitives.vectors import WIDTH, inlined, load, prefetch, registers, splat, store, totals, transpose
 
 OUTPUTS = 4  # filtered together, to share each load of the input
 Count = tuple[int, ...]  # a tuple's length is known at compile time, so loops over it unroll
@@ -49,6 +49,26 @@ def _prefetch_next_bin(planes: np.ndarray, at: int) -> None:
     half = planes.shape[2] // 2 * planes.shape[3]
     prefetch(planes, at + 2 * half)
     prefetch(planes, at + 3 * half)
+
+
+@kernel
+def to_planes(x: np.ndarray, out: np.ndarray, start: int, stop: int) -> None:
+    """Fill `out` from complex `x` (batch, mic, frame, freq). A job is the bins of one item that fill a vector."""
+    (_, mics, frames, bins), block = x.shape, registers()
+    for job in range(start, stop):
+        item, part = divmod(job, -(-2 * bins // WIDTH))
+        floats = min(WIDTH, 2 * bins - part * WIDTH)
+        for mic in range(mics):
+            for t in range(0, frames, WIDTH):
+                for k in range(WIDTH):
+                    at = ((item * mics + mic) * frames + min(t + k, frames - 1)) * 2 * bins + part * WIDTH
+                    block[k] = load(x, at, floats)
+                    prefetch(x, at + WIDTH)
+                transpose(block)
+                for k in range(WIDTH):
+                    if k < floats:
+                        row = (2 * item * bins + part * WIDTH + k) * mics + mic
+                        store(out, row * frames + t, frames - t, block[k])
 
 
 @kernel
