@@ -36,3 +36,11 @@ def lively():
     room = Room((6.0, 5.0, 3.0), rt60=0.4, centre=(3.1, 2.2, 0.9))
     responses = room.responses(BOARD, [room.place(60, 1.5, 15), room.place(170, 1.5, 15)], RATE)
     return render(0.03 * voices(10), responses, BOARD, RATE, np.random.default_rng(0), sir=0)
+
+
+@pytest.fixture
+def two_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)

@@ -1,6 +1,8 @@
 """The default extractor, with the shipped weights."""
 
 import copy
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -253,3 +255,18 @@ def test_no_value_is_needed_on_the_host():
 def test_misuse_is_named(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call(Extractor(LINE))
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_two_threads_give_what_one_does(scene, mode, two_threads, monkeypatch):
+    monkeypatch.setattr("torchiva.extraction.extractor.CPU_SAMPLES", 1)
+    extractor, clip, workers = Extractor(LINE), scene.mixture[:, :48000], set()
+    extractor.network.register_forward_hook(lambda *_: workers.add((threading.get_ident(), torch.get_num_threads())))
+    calls = (clip.unfold(-1, 8000, 8000).transpose(0, 1), 60), (clip, torch.linspace(40, 80, 48000))
+    with mode():
+        shared = [extractor(*call) for call in calls]
+        assert len(workers) > 1 and {count for _, count in workers} == {1}
+        with ThreadPoolExecutor() as pool:
+            assert torch.get_num_threads() == pool.submit(torch.get_num_threads).result() == 2
+        torch.set_num_threads(1)
+        assert all(error(result, extractor(*call)) < 1e-3 for result, call in zip(shared, calls, strict=True))

@@ -123,14 +123,6 @@ def test_whitening(device):
     assert error(*gradients) < 1e-5
 
 
-@pytest.fixture
-def two_threads():
-    before = torch.get_num_threads()
-    torch.set_num_threads(2)
-    yield
-    torch.set_num_threads(before)
-
-
 def test_threads_share_a_call(two_threads):
     planes, filters = to_planes(complex_noise(3, 4, 257, 500)), complex_noise(3, 257, 4, 4)
     assert error(*both_forms(power, filters, planes)) < 1e-5

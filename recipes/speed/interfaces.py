@@ -60,6 +60,24 @@ def modules(device: str) -> list[str]:
     ]
 
 
+@torch.inference_mode()
+def threads() -> list[str]:
+    array, scene = make_scene(4, 5)
+    extract, batch = partial(torchiva.Extractor(array), azimuth=60), scene.mixture.repeat(16, 1, 1)
+    calls = {
+        "`Extractor`, 16 x 5 s": partial(extract, batch),
+        "`Extractor`, 1 x 360 s": partial(extract, make_scene(4, 10)[1].mixture.repeat(1, 36)),
+        "`AuxIVA`, 16 x 5 s": partial(torchiva.AuxIVA(), SHORT(batch)),
+    }
+    times, before = {}, torch.get_num_threads()
+    for count in (1, 2):
+        torch.set_num_threads(count)
+        times[count] = [best_time(call, 2) for call in calls.values()]
+    torch.set_num_threads(before)
+    rows = [[name, f"{one / two:.2f}"] for name, one, two in zip(calls, *times.values(), strict=True)]
+    return ["## Two threads", table(["Job", "Times the speed of one"], rows)]
+
+
 def training(folder: Path, device: str) -> list[str]:
     network = load_network().to(device)
     data = SceneData(read_recipe("noise", [f"cache={folder}", "rooms=48"]), network)

@@ -12,6 +12,7 @@ from recipes.speed import interfaces, online, peers
 
 def everything(race: peers.Race, folder: Path, device: str, grid: bool) -> None:
     card = "" if device == "cpu" else f"{torch.cuda.get_device_name(device)}, "
+    kind = torch.backends.cpu.get_cpu_capability().lower() if device == "cpu" else "cuda"
     options = f"--device {device}" + " --grid" * grid
     report(
         __file__,
@@ -23,10 +24,11 @@ def everything(race: peers.Race, folder: Path, device: str, grid: bool) -> None:
         *(peers.grid(race) if grid else peers.short_clips(race)),
         *peers.backward(race),
         *interfaces.modules(device),
+        *(interfaces.threads() if device == "cpu" else []),
         *online.frame_by_frame(device),
         *interfaces.training(folder, device),
         *interfaces.command_line(folder),
-        name="results.md" if device == "cpu" else "results-cuda.md",
+        name="results.md" if kind == "avx512" else f"results-{kind}.md",
     )
 
 

@@ -17,6 +17,7 @@ from torchiva.core.checks import Lengths, check_size, for_each_item, is_readable
 from torchiva.core.precision import full_precision
 from torchiva.core.spans import Audio, cross_fade
 from torchiva.core.stft import mask_stft
+from torchiva.core.threads import side_by_side
 from torchiva.extraction.aims import aim, by_array, found_azimuth
 from torchiva.extraction.changes import WHOLE_SECONDS, longest_piece
 from torchiva.extraction.fitting import filter_stft, sounding
@@ -35,6 +36,7 @@ from torchiva.streaming.stream import DEFAULT_LATENCY, Stream
 from torchiva.weights import frozen_network, mask_network, save_network
 
 CPU_SAMPLES = 400_000  # times microphones, of a batch that a CPU takes at once; more would leave its cache
+PARTS_AT_ONCE = 4  # of those, in threads of their own; more would wait for Python's lock
 MOST_ANALYZED = 20_000_000  # samples times microphones under one set of filters: 5 minutes of 4 at 16 kHz
 
 Angle = float | Tensor
@@ -257,12 +259,16 @@ class Extractor(ArrayModule):
     ) -> Iterator[Tensor]:
         """The speech of a few items at a time."""
         at_once = max(1, CPU_SAMPLES // max(1, flat[0].numel())) if flat.is_cpu and is_readable(flat) else len(flat)
-        for part in (slice(first, first + at_once) for first in range(0, len(flat), at_once)):
+
+        def speech(items: Tensor, part: slice) -> Tensor:
             rise, lengths = (None if each is None else each[part] for each in (elevation, ends))
             _, result, _ = self._extract(
-                arrays if len(arrays) == 1 else arrays[part], flat[part], azimuth[part], rise, lengths
+                arrays if len(arrays) == 1 else arrays[part], items, azimuth[part], rise, lengths
             )
-            yield result.speech * absence_gain(result.presence)[:, None]
+            return result.speech * absence_gain(result.presence)[:, None]
+
+        parts = (slice(first, first + at_once) for first in range(0, len(flat), at_once))
+        return side_by_side(speech, ((flat[part], part) for part in parts), PARTS_AT_ONCE)
 
     def _in_pieces(
         self, flat: Tensor, item: int, ends: Tensor | None, azimuth: Tensor, elevation: Tensor | None, following: bool

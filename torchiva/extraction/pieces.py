@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from torchiva.channels.repair import Health
 from torchiva.core.spans import Audio
+from torchiva.core.threads import side_by_side
 from torchiva.extraction.changes import still_parts
 from torchiva.geometry.steering import angles_of
 
@@ -20,6 +21,7 @@ OVERLAP_SECONDS = 0.1  # of still pieces; it is short, as each one's filters are
 TRAVEL = 0.12  # how far a talker may move between two pieces, as the chord of the unit circle: 7 degrees
 SHORTEST_SECONDS = 0.7  # between two pieces
 CONTEXT_SECONDS = 0.55  # read on each side of a moving talker's piece, beyond its fades
+PIECES_AT_ONCE = 2  # given as many threads. Each can take 700 MB.
 PRESENT = 0.5  # the presence from which a talker counts as found
 FADE = (0.25, PRESENT)  # between these presences, the output rises to its full level
 ABSENT_GAIN = 10 ** (-30 / 20)  # not zero, so that a misjudged talker can still be turned back up
@@ -112,13 +114,14 @@ def extract_pieces(
     With gradients, a piece is computed again in the backward pass, so memory does not grow with the length. When the
     reference microphone changes, the level does not. With `fade`, a piece in which the talker is absent is turned down.
     """
-    reference, level, gains = None, 1.0, None
-    for span in spans:
-        recording = audio.read(span.first, span.last)
+
+    def extracted(recording: Tensor, span: Span) -> Piece:
         inputs = recording[None], span.azimuth, span.elevation
-        voice = (
-            checkpoint(extract, *inputs, use_reentrant=False) if torch.is_grad_enabled() else extract(*inputs)
-        ).item(0)
+        voices = checkpoint(extract, *inputs, use_reentrant=False) if torch.is_grad_enabled() else extract(*inputs)
+        return Piece(span, recording, voices.item(0))
+
+    jobs, reference, level, gains = ((audio.read(span.first, span.last), span) for span in spans), None, 1.0, None
+    for span, recording, voice in side_by_side(extracted, jobs, PIECES_AT_ONCE):
         measured = voice.health.gain
         if gains is not None:
             gains = (measured * (gains / measured).nanmedian().nan_to_num(1)).where(measured.isfinite(), gains)
