@@ -152,7 +152,9 @@ def test_twelve_people_keep_their_tracks_for_an_hour():
 
 
 @pytest.mark.parametrize(
-    ("start", "place", "strength", "blocks"), [(0, 35, 0.6, 4), (12, 45, 1, 20)], ids=["a word", "after a slow walk"]
+    ("start", "place", "strength", "blocks"),
+    [(0, 35, 0.6, 4), (0, 5, 0.4, 4), (12, 45, 1, 20)],
+    ids=["a word", "a faint word on their path", "after a slow walk"],
 )
 def test_what_a_walker_says_while_standing_stays_in_their_track(start, place, strength, blocks):
     azimuths, strengths = np.zeros(300), np.zeros(300)

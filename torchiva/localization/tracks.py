@@ -16,6 +16,7 @@ from torchiva.localization.stretches import Stretch, link
 
 SEAT, WIDE_SEAT = 0.135, 0.19  # within which stretches come from one person, and may
 SURE, SURE_BLOCKS = 0.5, 4  # a strength, and how many of a track's strongest blocks give its own
+HINT = 0.3  # the strength from which a word on a walker's own path is theirs
 SURE_SHARE = 0.3  # of a longer track
 TALKER, POSSIBLE = 0.7, 0.05  # the presence from which a source is a person, and from which it is if a user says so
 RESTLESS, WALKED, LEANED = 0.06, 0.13, 0.35  # travel that hints at a walk, that shows one, and that a seat allows
@@ -127,7 +128,8 @@ def _is_a_stop(seat: Track, walker: Track, seats: list[Track]) -> bool:
     They must have had time to get there and away. It must lie on their path or, if it was used only once or twice,
     at their height with nobody sitting in between.
     """
-    visits, path = seat.sure(), walker.joined("places")[walker.joined("strengths") > SURE]
+    visits = seat.sure() or [each for each in seat.stretches if each.strengths.max() > HINT]
+    path = walker.joined("places")[walker.joined("strengths") > SURE]
     if not visits or not len(path):
         return False
     in_turn = sorted(
@@ -140,7 +142,7 @@ def _is_a_stop(seat: Track, walker: Track, seats: list[Track]) -> bool:
     gap = np.linalg.norm(nearest - seat.centre)
     if gap < SEAT:
         return True
-    if len(visits) >= SETTLED or (seat.strength < TALKER and gap > HANDOVER):
+    if not seat.sure() or len(visits) >= SETTLED or (seat.strength < TALKER and gap > HANDOVER):
         return False
     others = [
         other.centre
