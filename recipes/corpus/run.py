@@ -64,9 +64,10 @@ def many_files(folder: Path, speech: Path, count: int, rng: np.random.Generator)
         speed = lengths[:files].sum() / RATE / seconds
         rows.append([files, f"{speed:.0f}", f"{speed / bare:.0%}", f"{megabytes:.0f}"])
 
+    unbroken = seconds / 10  # about, for the smaller corpus
     for _ in range(KILLS):
         with suppress(subprocess.TimeoutExpired):
-            subprocess.run(command("tenth", "killed"), capture_output=True, timeout=rng.uniform(1.5, 4), check=False)
+            subprocess.run(command("tenth", "killed"), capture_output=True, timeout=rng.uniform(0.1, 0.4) * unbroken)
     kept = len(list((folder / "killed").glob("*.wav")))
     measure_process(command("tenth", "killed"))
     with (folder / "killed/report.csv").open() as file:
