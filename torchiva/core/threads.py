@@ -26,16 +26,18 @@ def side_by_side(run: Callable[..., Result], jobs: Iterable[tuple], most: int) -
     first = list(islice(jobs, 1))
     threads = torch.get_num_threads() if first and _is_plain(first[0][0]) else 1
     first += islice(jobs, min(most, threads) - 1)
-    if len(first) < 2:
-        yield from starmap(run, chain(first, jobs))
+    workers, jobs = len(first), chain(iter(first), jobs)
+    del first  # so that those jobs' memory is freed once they are done
+    if workers < 2:
+        yield from starmap(run, jobs)
         return
     in_mode = torch.inference_mode()(run) if torch.is_inference_mode_enabled() else torch.no_grad()(run)
-    pool = ThreadPoolExecutor(len(first), initializer=_take_threads, initargs=(threads // len(first),))
+    pool = ThreadPoolExecutor(workers, initializer=_take_threads, initargs=(threads // workers,))
     pending: deque[Future[Result]] = deque()
     try:
-        for job in chain(first, jobs):
+        for job in jobs:
             pending.append(pool.submit(copy_context().run, in_mode, *job))
-            if len(pending) > len(first):
+            if len(pending) > workers:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
