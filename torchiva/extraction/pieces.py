@@ -120,7 +120,8 @@ def extract_pieces(
         voices = checkpoint(extract, *inputs, use_reentrant=False) if torch.is_grad_enabled() else extract(*inputs)
         return Piece(span, recording, voices.item(0))
 
-    jobs, reference, level, gains = ((audio.read(span.first, span.last), span) for span in spans), None, 1.0, None
+    jobs = ((audio.read(span.first, span.last), span) for span in spans)
+    reference, level, gains = None, 1.0, None
     for span, recording, voice in side_by_side(extracted, jobs, PIECES_AT_ONCE):
         measured = voice.health.gain
         if gains is not None:

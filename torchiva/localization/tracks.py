@@ -126,7 +126,7 @@ def _is_a_stop(seat: Track, walker: Track, seats: list[Track]) -> bool:
     """Whether `seat` is only a place where the walker stood.
 
     They must have had time to get there and away. It must lie on their path or, if it was used only once or twice,
-    at their height with nobody sitting in between.
+    at their height with nobody sitting in between. The fainter it is, the nearer to the path it must be.
     """
     visits = seat.sure() or [each for each in seat.stretches if each.strengths.max() > HINT]
     path = walker.joined("places")[walker.joined("strengths") > SURE]

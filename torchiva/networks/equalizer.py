@@ -30,13 +30,14 @@ class LagBlock(nn.Module):
 
     def __init__(self, channels: int, dilation: int) -> None:
         super().__init__()
-        self.local, self.dilation = nn.Conv2d(channels, channels, 3), dilation
+        self.local = nn.Conv2d(channels, channels, 3, dilation=(1, dilation))
         self.of_band, self.of_lag = nn.Linear(2 * channels, channels), nn.Linear(channels, channels, bias=False)
 
     def forward(self, hidden: Tensor) -> Tensor:
         active = hidden.relu()
         sides = torch.cat([side.mean(2, keepdim=True) for side in active.split([BEFORE, AFTER], 2)], -1)
-        update = residual_convolution(hidden, self.local.weight, self.of_band(sides) + self.local.bias, self.dilation)
+        offset = self.of_band(sides) + self.local.bias
+        update = residual_convolution(hidden, self.local.weight, offset, self.local.dilation[1])
         return update.add_(self.of_lag(active.mean(1, keepdim=True)))
 
 

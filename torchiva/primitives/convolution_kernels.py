@@ -1,6 +1,6 @@
 """Numba kernels for a 3 by 3 convolution on (batch, band, frame, channel), at half of its multiplications.
 
-Along the bands it is Winograd's F(4, 3) (Lavin and Gray, 2016, equation 15). Six neighbouring bands are mixed into six
+Along the bands it is Winograd's F(4, 3) (Lavin and Gray, 2016). Six neighbouring bands are mixed into six
 *terms*, each is convolved over frames with weights of its own, and the products are mixed into four bands of output.
 """
 

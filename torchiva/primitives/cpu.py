@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from torchiva.primitives import convolution_kernels, hermitian_kernels, kernels, matrix_kernels, plain, wiener_kernels
+from torchiva.primitives.packed import solve_packed
 from torchiva.primitives.planes import to_planes as plain_planes
 from torchiva.primitives.tiling import Tiling, tiling
 from torchiva.primitives.vectors import WIDTH
@@ -117,8 +118,7 @@ def least_squares(
     inputs = _array(x), _array(wanted.mT), _array(weights.mT), relative, absolute
     jobs = batch * -(-bins // wiener_kernels.BINS)
     _spread(partial(wiener_kernels.equations, *inputs, matrices, columns), jobs, 4 * x.numel() * mics)
-    hermitian_kernels.solve_packed(matrices, columns, solution := np.empty_like(columns))
-    real, imag = torch.from_numpy(solution).unbind(2)
+    real, imag = solve_packed(torch.from_numpy(matrices), torch.from_numpy(columns)).unbind(2)
     filters = torch.complex(real, -imag)
     output = filters[:, :1] * x[:, 0]
     for mic in range(1, mics):
